@@ -1,0 +1,1 @@
+"""Weight streaming for PyTorch Lightning."""
