@@ -1,0 +1,7 @@
+"""Tokenized data in Model Zoo's HDF5 layouts."""
+
+from lightning_wse.data._data_module import HDF5DataModule
+from lightning_wse.data._processor import GptHDF5MapDataProcessor
+from lightning_wse.data._pydoc import PydocDataModule
+
+__all__ = ["GptHDF5MapDataProcessor", "HDF5DataModule", "PydocDataModule"]

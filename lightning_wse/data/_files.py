@@ -1,0 +1,97 @@
+"""Finding, checking and writing HDF5 token files."""
+
+import os
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import h5py
+import numpy as np
+
+# Marks the files that this package writes. Model Zoo's own have no version.
+VERSION_ATTRIBUTE = "lightning_wse_format"
+FORMAT_VERSION = 1
+
+_LAYOUTS = "integers of shape [samples, 3 or 5, length] (sample layout) or [tokens] (corpus layout)"
+
+
+class TokenFile(NamedTuple):
+    path: Path
+    shape: tuple[int, ...]
+
+
+def scan(folders: Sequence[Path]) -> list[TokenFile]:
+    """Every `*.h5` directly inside the folders, in order of path, checked to be readable and of one layout."""
+    paths = sorted((path for folder in folders for path in _list(folder)), key=str)
+    files = [TokenFile(path, _read_shape(path)) for path in paths]
+    for file in files:
+        if file.shape[1:] != files[0].shape[1:]:
+            raise ValueError(
+                f"{file.path} holds data of shape {list(file.shape)}, but {files[0].path} holds "
+                f"{list(files[0].shape)}. Files that are read together may differ only in their first "
+                "dimension: move one of the two elsewhere."
+            )
+    return files
+
+
+def unreadable(path: Path, error: OSError) -> OSError:
+    return OSError(f"Cannot read {path} as HDF5: {error}. If it is damaged or cut short, copy or prepare it again.")
+
+
+def write_samples(path: Path, samples: np.ndarray) -> None:
+    """Writes a sample-layout file, which appears whole or not at all."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("x+b") as stream:
+            with h5py.File(stream, "w") as file:
+                file.create_dataset("data", data=samples, dtype="<i4")
+                file.attrs.update({"n_examples": len(samples), VERSION_ATTRIBUTE: FORMAT_VERSION})
+            stream.flush()
+            os.fsync(stream.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _list(folder: Path) -> list[Path]:
+    if not folder.exists():
+        raise FileNotFoundError(f"data_dir {folder} does not exist. Point it at a folder of .h5 files.")
+    if not folder.is_dir():
+        raise NotADirectoryError(f"data_dir {folder} is a file. Point it at the folder that holds the .h5 files.")
+    entries = sorted(folder.iterdir())
+    paths = [path for path in entries if path.suffix == ".h5" and not path.name.startswith(".")]
+    if not paths:
+        found = ", ".join([path.name for path in entries[:5]] + ["..."] * (len(entries) > 5)) or "nothing"
+        raise FileNotFoundError(
+            f"data_dir {folder} has no .h5 files; it holds {found}. "
+            "Subfolders are not searched: name the folder that holds the files."
+        )
+    return paths
+
+
+def _read_shape(path: Path) -> tuple[int, ...]:
+    try:
+        with h5py.File(path, "r") as file:
+            version = file.attrs.get(VERSION_ATTRIBUTE, FORMAT_VERSION)
+            if not np.array_equal(version, FORMAT_VERSION):
+                raise ValueError(
+                    f"{path} has format version {version}, and this lightning_wse reads version {FORMAT_VERSION}. "
+                    "Upgrade lightning_wse, or prepare the data again."
+                )
+            data = file.get("data")
+            if not isinstance(data, h5py.Dataset):
+                raise ValueError(f"{path} has no dataset 'data', only {list(file)[:5]}. It must hold {_LAYOUTS}.")
+            shape = data.shape or ()
+            if data.dtype.kind not in "iu" or not _is_layout(shape):
+                raise ValueError(f"'data' in {path} is {data.dtype} of shape {list(shape)}. It must hold {_LAYOUTS}.")
+            if shape[0]:
+                data[-1]  # A compression filter that is not installed shows only on reading.
+            return shape
+    except OSError as error:
+        raise unreadable(path, error) from None
+
+
+def _is_layout(shape: tuple[int, ...]) -> bool:
+    return len(shape) == 1 or (len(shape) == 3 and shape[1] in (3, 5) and shape[2] > 0)

@@ -1,0 +1,42 @@
+"""Which samples make up each batch."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True, kw_only=True)
+class SampleOrder:
+    """Model Zoo's epochs laid end to end, so that one count of samples is a position in any of them."""
+
+    samples: int
+    batch_size: int
+    shuffle: bool
+    seed: int
+    drop_last: bool
+
+    @property
+    def batches_per_epoch(self) -> int:
+        whole, remainder = divmod(self.samples, self.batch_size)
+        return whole + (remainder > 0 and not self.drop_last)
+
+    def size_at(self, position: int) -> int:
+        """The size of the batch that starts there. With `drop_last` a batch runs on into the next epoch."""
+        return self.batch_size if self.drop_last else min(self.batch_size, self.samples - position % self.samples)
+
+    def batches(self, position: int) -> Iterator[list[int]]:
+        """The batches from `position` on, without end."""
+        shuffled_epoch, permutation = -1, torch.empty(0)
+        while True:
+            batch: list[int] = []
+            size = self.size_at(position)
+            while len(batch) < size:
+                epoch, start = divmod(position, self.samples)
+                stop = min(start + size - len(batch), self.samples)
+                if self.shuffle and epoch != shuffled_epoch:
+                    generator = torch.Generator().manual_seed(self.seed + epoch)
+                    shuffled_epoch, permutation = epoch, torch.randperm(self.samples, generator=generator, device="cpu")
+                batch += permutation[start:stop].tolist() if self.shuffle else range(start, stop)
+                position += stop - start
+            yield batch
