@@ -30,5 +30,7 @@ def condense(message: str) -> str:
         elif line.startswith("Given value:"):
             return f"{'.'.join(keys)}: expected {' or '.join(expected)}, got {line.partition(': ')[2]}{owner}"
         elif line and not line.startswith(_FILLER):
-            return f"{'.'.join(keys)}: {line}{owner}"
+            # A whole section would bury the complaint.
+            complaint = line.partition(". Got value: Namespace(")[0]
+            return f"{'.'.join(keys)}: {complaint}{owner}"
     return message

@@ -8,6 +8,7 @@ from jsonargparse import ArgumentError, Namespace, set_parsing_settings
 from lightning.pytorch.cli import LightningArgumentParser
 
 from lightning_wse.cli._errors import UsageError, involves_user_code
+from lightning_wse.cli._instantiation import Instantiator, instantiate
 from lightning_wse.cli._limits import MAX_VALUES, check_size, check_structure
 from lightning_wse.cli._messages import condense
 
@@ -18,6 +19,19 @@ set_parsing_settings(yaml_alias_max_values=MAX_VALUES)
 
 
 class RecipeParser(LightningArgumentParser):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._module_instantiators: list[Instantiator] = []
+
+    def add_instantiator(self, instantiator: Any, class_type: type, subclasses: bool = True) -> None:
+        """LightningCLI adds the two through which ``save_hyperparameters`` sees the recipe's values."""
+        self._module_instantiators.append((instantiator, class_type, subclasses))
+
+    def build(self, config: Namespace, *sections: str) -> Namespace:
+        """Instantiate some top-level sections of ``config``."""
+        chosen = Namespace(**{name: config.get(name) for name in sections})
+        return instantiate(self, chosen, self._module_instantiators)
+
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         raise ArgumentError(None, condense(message)) from ex
 

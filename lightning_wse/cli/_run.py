@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from jsonargparse import ArgumentError, Namespace
+from jsonargparse import ArgumentError
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities import rank_zero_warn
@@ -21,6 +21,8 @@ from lightning_wse.cli._save_config import SaveNumberedConfig
 
 class RecipeCLI(LightningCLI):
     """Builds the Trainer, model and data for one Trainer method, which ``run`` then calls."""
+
+    parser: RecipeParser
 
     def __init__(self, command: str, args: Sequence[str], *, description: str) -> None:
         self.command = command
@@ -52,16 +54,13 @@ class RecipeCLI(LightningCLI):
 
     def instantiate_classes(self) -> None:
         # Callbacks, then model, then data, as in LightningCLI: each draws the same random numbers as it does there.
-        self.config_init = self._instantiate(*(vars(self.config).keys() - {"model", "data"}))
+        self.config_init = self.parser.build(self.config, *(vars(self.config).keys() - {"model", "data"}))
         self.trainer = self.instantiate_trainer()
         with _born_in_memoryx(self.trainer):
-            self.model = self._instantiate("model").model
-        self.datamodule = self._instantiate("data").get("data")
+            self.model = self.parser.build(self.config, "model").model
+        self.datamodule = self.parser.build(self.config, "data").get("data")
         if self.config_init.get("optimizer"):
             attach_optimizer(self.model, self.config_init.optimizer, self.config_init.get("lr_scheduler"))
-
-    def _instantiate(self, *sections: str) -> Namespace:
-        return self.parser.instantiate(Namespace(**{name: self.config.get(name) for name in sections}))
 
     def _apply_checkpoint_settings(self, model_options: list[str]) -> None:
         """Put the checkpoint's hyperparameters over the recipe's, and the command line's over both."""

@@ -84,6 +84,11 @@ class Report(L.Callback):
         torch.save(report, "report.pt")
 
 
+class BrokenLogger(L.pytorch.loggers.CSVLogger):
+    def __init__(self):
+        raise KeyError("the user's own fault")
+
+
 class Huge(Regressor):
     def layers(self):
         return nn.Linear(2**24, 2**24)

@@ -131,6 +131,11 @@ def test_fault_in_the_model_keeps_its_traceback(place):
         main(["fit", "recipe.yaml", f"--model.fail_in={place}"])
 
 
+def test_fault_in_a_trainer_argument_keeps_its_class():
+    with pytest.raises(KeyError, match="own fault"):
+        main(["fit", "recipe.yaml", "--trainer.logger=my_models.BrokenLogger"])
+
+
 @pytest.mark.parametrize("source", ["import not_installed", "int('x')", "None.x", "1 / 0", "def broken(:"])
 def test_fault_on_import_keeps_its_traceback(source):
     Path("my_models.py").write_text(source)
