@@ -82,7 +82,7 @@ def parse_initializer(argument: str, spec: InitializerSpec | None) -> Initialize
     """The initializer that a name or a `{name, ...}` mapping describes; `argument` is for error messages."""
     if spec is None:
         return None
-    options = dict(spec) if isinstance(spec, Mapping) else {"name": spec}
+    options: dict[str, Any] = dict(spec) if isinstance(spec, Mapping) else {"name": spec}
     name = options.pop("name", None)
     check_choice(f"The name of {argument}", name, _BY_NAME)
     factory = _BY_NAME[name]

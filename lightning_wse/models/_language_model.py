@@ -88,4 +88,4 @@ class LanguageModel(LightningModule):
 
     def _log_perplexities(self) -> None:
         for name, metric in self._perplexities.items():
-            self.log(name, metric.compute(), sync_dist=True)
+            self.log(name, metric.compute(), sync_dist=True, add_dataloader_idx=False)
