@@ -83,7 +83,7 @@ def _read_shape(path: Path) -> tuple[int, ...]:
             data = file.get("data")
             if not isinstance(data, h5py.Dataset):
                 raise ValueError(f"{path} has no dataset 'data', only {list(file)[:5]}. It must hold {_LAYOUTS}.")
-            shape = data.shape or ()
+            shape: tuple[int, ...] = data.shape or ()
             if data.dtype.kind not in "iu" or not _is_layout(shape):
                 raise ValueError(f"'data' in {path} is {data.dtype} of shape {list(shape)}. It must hold {_LAYOUTS}.")
             if shape[0]:
