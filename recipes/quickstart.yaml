@@ -34,7 +34,7 @@ model:
       init_args:
         start_factor: 1.0
         end_factor: 0.1
-        total_iters: 300
+        total_iters: 240
 
 data:
   class_path: lightning_wse.data.PydocDataModule
@@ -50,10 +50,10 @@ trainer:
       memoryx: disk
       device_budget: 16MiB
   devices: 1
-  max_steps: 300
+  max_epochs: 3
+  limit_train_batches: 80 # Each epoch carries on in the text from where the last one stopped.
+  limit_val_batches: 16
   gradient_clip_val: 1.0
-  val_check_interval: 100
-  check_val_every_n_epoch: null # Count the interval in steps, across epochs.
   num_sanity_val_steps: 0
   log_every_n_steps: 10
   default_root_dir: runs/quickstart
