@@ -1,0 +1,1 @@
+"""The streaming engine, in plain PyTorch. It has no public names: use it through ``WSEStrategy``."""

@@ -1,0 +1,246 @@
+"""Joins the parts of weight streaming around one model and its optimizers."""
+
+import contextlib
+import functools
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_wse.streaming import _machine, _torch
+from lightning_wse.streaming._activations import Activations
+from lightning_wse.streaming._births import adopting_new_parameters
+from lightning_wse.streaming._copying_mode import CopyingMode
+from lightning_wse.streaming._device_cache import DeviceCache
+from lightning_wse.streaming._errors import MemoryXError
+from lightning_wse.streaming._footprint import Footprint
+from lightning_wse.streaming._forward_calls import copying_for_forward_calls
+from lightning_wse.streaming._link import Link
+from lightning_wse.streaming._meter import Meter
+from lightning_wse.streaming._optimizer import PiecewiseUpdate, adopt_state, steps_in_pieces
+from lightning_wse.streaming._pager import Pager, suits_huge_pages
+from lightning_wse.streaming._paging_mode import PagingMode
+from lightning_wse.streaming._parameters import Parameters
+from lightning_wse.streaming._placement import Placement, Tier, place
+from lightning_wse.streaming._sizes import MIB
+from lightning_wse.streaming._store import Store
+from lightning_wse.streaming._tensors import is_plain
+
+_CPU_BUDGET = 256 * MIB
+
+Result = TypeVar("Result")
+
+
+class Engine:
+    """A CPU computes on MemoryX's own tensors, and the pager bounds how much of the disk tier is in memory.
+
+    A device with memory of its own computes on copies. ``copy`` takes that path on a CPU too.
+    """
+
+    def __init__(
+        self,
+        device: torch.device,
+        *,
+        tier: Tier = "auto",
+        folder: Path | None = None,
+        budget: int | None = None,
+        copy: bool = False,
+    ) -> None:
+        if sys.platform != "linux":
+            raise MemoryXError(f"MemoryX relies on Linux's memory mapping, and this is {sys.platform!r}. Run on Linux.")
+        self.device = device
+        self.copies = copy or device.type != "cpu"
+        self.budget = budget or (torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else _CPU_BUDGET)
+        self._tier = tier
+        # A CPU that computes in place can keep to a budget only by leaving the rest on disk.
+        self._host_cap = None if self.copies else budget
+        self._meter = Meter()
+
+        window = (_CPU_BUDGET if self.copies else self.budget) // 2
+        self.store = Store(folder or _machine.default_folder(), suits_huge_pages(window))
+        if folder is not None and tier != "host":
+            _machine.prepare_folder(folder)
+        if tier == "disk":
+            self.store.move_to_disk()
+        self._pager = Pager(self.store, window, Meter() if self.copies else self._meter)
+        self._paging = PagingMode(self.store, self._pager)
+
+        self._link = Link(device, self._pager, self._meter, self.budget // 8) if self.copies else None
+        self._parameters = Parameters(self.store, self._pager, self._link)
+        self._copying = cache = None
+        if self._link is not None:
+            cache = DeviceCache(self.store, self._pager, self._link, self.budget * 3 // 8, self._meter)
+            self._copying = CopyingMode(self.store, self._link, cache, self._parameters)
+        self._activations = Activations(self.store, self._pager, self._meter, self.budget // 2, self._link, cache)
+
+        self._module: torch.nn.Module | None = None
+        self._optimizers: list[Optimizer] = []
+        self._run = contextlib.ExitStack()
+
+    @property
+    def streams(self) -> bool:
+        """False where a CPU computes on host memory, and so nothing has to move."""
+        return self.copies or self.store.on_disk
+
+    @contextlib.contextmanager
+    def building(self) -> Iterator[None]:
+        """Weights created, copied or converted in this context are born in MemoryX."""
+        if self._tier == "auto" and self._module is None:
+            # The model's size is not known yet, so it starts in memory and moves if the weights alone grow large.
+            half = (_machine.available_memory() + self.store.used) // 2
+            self.store.host_limit = min(half, self._host_cap or half)
+        try:
+            with self._paging.watching(), self._paging.births(), adopting_new_parameters(self.store, self._pager):
+                yield
+        finally:
+            self.store.host_limit = None
+            if self._module is None:
+                self._pager.close()
+            self._pager.heap.trim()
+
+    def move_buffers(self, module: torch.nn.Module) -> None:
+        """Put on the device everything of the module's that is not streamed."""
+        streamed = {id(each) for each in module.parameters() if is_plain(each) or torch.nn.parameter.is_lazy(each)}
+        streamed |= {id(each.grad) for each in module.parameters() if id(each) in streamed and each.grad is not None}
+
+        def move(tensor: Tensor) -> Tensor:
+            if id(tensor) in streamed:
+                return tensor
+            # Kernels update running statistics without a trace, so a buffer cannot be worked on as a copy.
+            return tensor.to(self.device, copy=self.copies and self.store.holds(tensor))
+
+        _torch.apply_to_tensors(module, move)
+
+    def start(self, module: torch.nn.Module, optimizers: Sequence[Optimizer] = ()) -> Placement:
+        """Move the model into MemoryX, and stream it until ``stop``."""
+        self.stop()
+        parameters = list(module.parameters())
+        _refuse_meta(module)
+        placement = place(self.store, self._tier, parameters, Footprint.of(parameters, optimizers), self._host_cap)
+        if self._tier == "host" and self._host_cap is not None:
+            warnings.warn(
+                "device_budget has no effect with memoryx='host' on a CPU, which computes on host memory itself. "
+                "Use memoryx='disk' or 'auto' to keep within it.",
+                stacklevel=2,
+            )
+        self._module = module
+        self._run.callback(self.store.shrink)
+        self._run.callback(self._pager.close)
+        self._run.callback(self._parameters.refresh, ())
+        if self.store.on_disk:
+            self._run.enter_context(self._paging.watching())
+        if self._link is not None and self._copying is not None:
+            self._run.callback(self._link.close)
+            self._run.enter_context(self._copying.installed())
+            self._run.enter_context(copying_for_forward_calls(self.store, self._copying))
+        self.refresh()
+        for optimizer in optimizers:
+            self.manage(optimizer)
+        self._pager.heap.trim()
+        return placement
+
+    def stop(self) -> None:
+        """Undo every hook and end every thread. The tensors stay where they are, and stay usable."""
+        self._module, self._optimizers = None, []
+        self._run.close()
+
+    def refresh(self) -> None:
+        """Take back the weights and gradients that user code has moved out, and take in new ones."""
+        if self._module is not None:
+            self._parameters.refresh(self._module.parameters())
+            self._pager.release_strays()
+
+    @contextlib.contextmanager
+    def computing(self) -> Iterator[None]:
+        """Around a forward or a backward pass."""
+        with contextlib.ExitStack() as stack:
+            if self.streams and not torch.is_inference_mode_enabled():
+                stack.enter_context(self._activations.saving())
+            if self._copying is not None:
+                stack.enter_context(self._copying.switched(True))
+            yield
+
+    @contextlib.contextmanager
+    def _switched(self, copying: bool, births: bool) -> Iterator[None]:
+        with (
+            self._paging.births(births),
+            self._copying.switched(copying) if self._copying else contextlib.nullcontext(),
+        ):
+            yield
+
+    def on_host(self, step: Callable[..., Result], *args: Any, births: bool = False, **kwargs: Any) -> Result:
+        """Call ``step`` on MemoryX's own tensors. A closure among its arguments still computes as its caller does."""
+        copying = self._copying is not None and self._copying.active
+
+        def as_outside(value: Any) -> Any:
+            return self._switched(copying, births=False)(value) if callable(value) else value
+
+        args = tuple(map(as_outside, args))
+        if "closure" in kwargs:
+            kwargs["closure"] = as_outside(kwargs["closure"])
+        with self._switched(copying=False, births=births):
+            return step(*args, **kwargs)
+
+    def manage(self, optimizer: Optimizer) -> None:
+        """Keep the optimizer's state in MemoryX, and make its ``step`` stream, whoever calls it."""
+        if self._module is None or any(optimizer is known for known in self._optimizers):
+            return
+        self._optimizers.append(optimizer)
+        self.adopt_state(optimizer)
+        update = self._piecewise_step(optimizer) if steps_in_pieces(optimizer) else self._whole_step(optimizer)
+        self._run.enter_context(_torch.replace_step(optimizer, functools.partial(self.on_host, update, births=True)))
+
+    def adopt_state(self, optimizer: Optimizer) -> None:
+        adopt_state(optimizer, optimizer.state, self.store, self._pager)
+
+    def _whole_step(self, optimizer: Optimizer) -> Callable[..., Any]:
+        original = optimizer.step
+
+        def step(*args: Any, **kwargs: Any) -> Any:
+            loss = original(*args, **kwargs)
+            self.adopt_state(optimizer)
+            return loss
+
+        return step
+
+    def _piecewise_step(self, optimizer: Optimizer) -> Callable[..., Any]:
+        update = PiecewiseUpdate(optimizer, self.store, self._pager)
+
+        @_torch.with_step_hooks
+        def step(_: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
+            with torch.enable_grad():
+                loss = None if closure is None else closure()
+            with self._paging.births(False):
+                update.run()
+            return loss
+
+        return lambda *args, **kwargs: step(optimizer, *args, **kwargs)
+
+    def sweeping(self) -> contextlib.AbstractContextManager[None]:
+        """Bound the memory of code that reads MemoryX without tensor operations, such as ``torch.save``."""
+        return self._pager.sweeping()
+
+    def stats(self) -> dict[str, float]:
+        meter, used = self._meter, self.store.used
+        return {
+            "memoryx_bytes": used,
+            "resident_bytes": meter.resident if self.streams else used,
+            "peak_resident_bytes": meter.peak_resident if self.streams else self.store.high_water,
+            "streamed_in_bytes": meter.streamed_in,
+            "streamed_out_bytes": meter.streamed_out,
+            "stall_seconds": meter.stall_seconds,
+        }
+
+
+def _refuse_meta(module: torch.nn.Module) -> None:
+    names = [name for name, parameter in module.named_parameters() if parameter.is_meta]
+    if names:
+        raise ValueError(
+            f"{len(names)} parameters, such as {names[0]!r}, are on the meta device and so have no values. Build the "
+            "model under `trainer.init_module()` or in `configure_model`: its weights then take no memory either."
+        )

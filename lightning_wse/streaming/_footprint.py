@@ -1,0 +1,62 @@
+"""How many bytes a run will keep in MemoryX, worked out before anything is allocated."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch import Tensor, optim
+from torch.optim import Optimizer
+
+from lightning_wse.streaming._sizes import format_size
+from lightning_wse.streaming._tensors import is_plain
+
+
+@dataclasses.dataclass(frozen=True)
+class Footprint:
+    parameters: int
+    weights: int
+    gradients: int
+    optimizer_state: int
+
+    @classmethod
+    def of(cls, parameters: Iterable[Tensor], optimizers: Sequence[Optimizer]) -> "Footprint":
+        stored = [parameter for parameter in parameters if is_plain(parameter)]
+        trainable = {id(parameter): parameter for parameter in stored if parameter.requires_grad and optimizers}
+        return cls(
+            parameters=sum(parameter.numel() for parameter in stored),
+            weights=sum(storage.nbytes() for storage in {parameter.untyped_storage() for parameter in stored}),
+            gradients=sum(parameter.nbytes for parameter in trainable.values()),
+            optimizer_state=sum(
+                _state_bytes(optimizer, group, parameter)
+                for optimizer in optimizers
+                for group in optimizer.param_groups
+                for parameter in group["params"]
+                if id(parameter) in trainable
+            ),
+        )
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.gradients + self.optimizer_state
+
+    def __str__(self) -> str:
+        parts = {"weights": self.weights, "gradients": self.gradients, "optimizer state": self.optimizer_state}
+        listed = ", ".join(f"{name} {format_size(nbytes)}" for name, nbytes in parts.items() if nbytes)
+        return f"{format_size(self.total)} ({listed})" if listed else format_size(0)
+
+
+def _state_bytes(optimizer: Optimizer, group: dict[str, Any], parameter: Tensor) -> int:
+    if isinstance(optimizer, optim.Adafactor) and parameter.dim() > 1:
+        return parameter.nbytes // parameter.shape[-1] + parameter.nbytes // parameter.shape[-2]
+    if isinstance(optimizer, optim.SGD):
+        copies = int(bool(group["momentum"]))
+    elif isinstance(optimizer, optim.RMSprop):
+        copies = 1 + bool(group["momentum"]) + bool(group["centered"])
+    elif isinstance(optimizer, optim.LBFGS):
+        copies = 2 * group["history_size"] + 2
+    elif isinstance(optimizer, (optim.Adafactor, optim.Adagrad, optim.ASGD, optim.Muon)):
+        copies = 1
+    else:
+        # Right for the rest of torch's optimizers, and the best guess for any other.
+        copies = 2 + bool(group.get("amsgrad"))
+    return copies * parameter.nbytes

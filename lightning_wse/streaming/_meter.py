@@ -1,0 +1,32 @@
+"""What the engine counts about itself."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator
+
+
+class Meter:
+    def __init__(self) -> None:
+        self.resident = 0
+        self.peak_resident = 0
+        self.streamed_in = 0
+        self.streamed_out = 0
+        self.stall_seconds = 0.0
+        # Reentrant, because the garbage collector can report freed memory in the middle of a call.
+        self._lock = threading.RLock()
+
+    def count(self, *, resident: int = 0, streamed_in: int = 0, streamed_out: int = 0) -> None:
+        with self._lock:
+            self.resident += resident
+            self.peak_resident = max(self.peak_resident, self.resident)
+            self.streamed_in += streamed_in
+            self.streamed_out += streamed_out
+
+    @contextlib.contextmanager
+    def stalled(self) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.stall_seconds += time.perf_counter() - start

@@ -1,0 +1,137 @@
+"""Tells the pager about every operation on the store, wherever in the user's code it comes from."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_wse.streaming import _lookups, _torch
+from lightning_wse.streaming._outputs import Outputs
+from lightning_wse.streaming._pager import READ_AHEAD, Pager
+from lightning_wse.streaming._store import Store
+from lightning_wse.streaming._tensors import tensors_in
+from lightning_wse.streaming._torch import OpOverload, TorchDispatchMode
+
+# These look at a tensor's shape or storage, never at its values.
+_BLIND = frozenset({"set_", "_unsafe_view", "is_pinned", "is_same_size", "_has_compatible_shallow_copy_type"})
+
+
+class PagingMode(TorchDispatchMode):
+    """Sits below autograd, so that it sees forward, backward, clipping and the user's hooks alike."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, store: Store, pager: Pager) -> None:
+        super().__init__()
+        self._store = store
+        self._pager = pager
+        self._outputs = Outputs(store, pager)
+        self._owner = os.getpid()
+        self._entered = False
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        if self._entered:
+            yield
+            return
+        self._entered = True
+        try:
+            with self:
+                yield
+        finally:
+            self._entered = False
+
+    @contextlib.contextmanager
+    def births(self, enabled: bool = True) -> Iterator[None]:
+        """Copies of the store's tensors, and very large new ones, are made in the store meanwhile."""
+        previous, self._outputs.births = self._outputs.births, enabled
+        try:
+            yield
+        finally:
+            self._outputs.births = previous
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with _torch.without_function_modes():
+            # A forked DataLoader worker inherits the mode, but not the threads that its locks may be waiting for.
+            if types or not isinstance(func, OpOverload) or _is_blind(func) or os.getpid() != self._owner:
+                return func(*args, **kwargs)
+            return self._run(func, args, kwargs)
+
+    def _run(self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if func in _lookups.HANDLERS:
+            result = _lookups.HANDLERS[func](self._store, self._pager, *args, **kwargs)
+            if result is not None:
+                return result
+        stored = [tensor for tensor in tensors_in((args, kwargs)) if self._store.holds(tensor)]
+        result = self._outputs.produce(func, args, kwargs, stored)
+        if result is not None:
+            return result
+        if not stored:
+            return func(*args, **kwargs)
+        targets = {
+            id(tensor)
+            for index, name in _written_arguments(func)
+            for tensor in tensors_in(args[index] if index < len(args) else kwargs.get(name))
+        }
+        read = [tensor for tensor in stored if id(tensor) not in targets]
+        written = [tensor for tensor in stored if id(tensor) in targets]
+        listwise = _is_listwise(func)
+        if self._pager.use(read, written, learn=not listwise):
+            return func(*args, **kwargs)
+        if listwise and len(args[0]) > 1:
+            return self._one_by_one(func, args, kwargs)
+        with self._pager.sweeping(read, written):
+            return func(*args, **kwargs)
+
+    def _one_by_one(self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor] | None:
+        """Run an operation over lists, such as the norms of all gradients, as its CPU kernel does: item by item."""
+        count = len(args[0])
+
+        def item(index: int) -> tuple[Any, ...]:
+            return tuple([arg[index]] if isinstance(arg, (list, tuple)) and len(arg) == count else arg for arg in args)
+
+        results: list[Tensor] = []
+        frontier = ahead = 0
+        for index in range(count):
+            while frontier < count and ahead < READ_AHEAD:
+                self._pager.read_ahead(tensors_in(item(frontier)))
+                ahead += args[0][frontier].numel() * args[0][frontier].itemsize
+                frontier += 1
+            results += self._run(func, item(index), kwargs) or ()
+            ahead -= args[0][index].numel() * args[0][index].itemsize
+        return results or None
+
+
+@functools.cache
+def _is_blind(func: OpOverload) -> bool:
+    return func.is_view or torch.Tag.inplace_view in func.tags or func.overloadpacket.__name__ in _BLIND
+
+
+@functools.cache
+def _written_arguments(func: OpOverload) -> tuple[tuple[int, str], ...]:
+    return tuple(
+        (index, argument.name)
+        for index, argument in enumerate(_torch.arguments(func))
+        if argument.alias_info is not None and argument.alias_info.is_write
+    )
+
+
+@functools.cache
+def _is_listwise(func: OpOverload) -> bool:
+    """Whether the operation treats each position of its lists separately, and returns one list or nothing."""
+    name = func.overloadpacket.__name__
+    in_place = name.endswith("_") and name.startswith(("_amp_foreach_", "_fused_adam", "_fused_adagrad", "_fused_sgd"))
+    unsplittable = any(
+        argument.name == "out" or (argument.name == "scalars" and str(argument.type) == "Tensor")
+        for argument in _torch.arguments(func)
+    )
+    return (in_place or name.startswith("_foreach_")) and not unsplittable

@@ -1,0 +1,108 @@
+"""Keeps a model's weights and gradients in MemoryX."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from lightning_wse.streaming import _torch
+from lightning_wse.streaming._link import Link
+from lightning_wse.streaming._pager import Pager
+from lightning_wse.streaming._store import Store
+from lightning_wse.streaming._tensors import Layout, is_plain
+
+
+class _Entry(NamedTuple):
+    parameter: Tensor
+    hooks: list[RemovableHandle]
+
+
+class Parameters:
+    def __init__(self, store: Store, pager: Pager, link: Link | None) -> None:
+        self._store = store
+        self._pager = pager
+        self._link = link
+        self._entries: dict[int, _Entry] = {}
+
+    def refresh(self, parameters: Iterable[Tensor]) -> None:
+        """Take in whatever is new, unfrozen or moved out since the last call, and let go of the rest."""
+        previous, self._entries = self._entries, {}
+        with _torch.unobserved():
+            for parameter in parameters:
+                self._entries[id(parameter)] = previous.pop(id(parameter), None) or _Entry(parameter, [])
+            for entry in previous.values():
+                for hook in entry.hooks:
+                    hook.remove()
+            weights = [entry.parameter for entry in self._entries.values()]
+            self._store.adopt(weights, self._pager.copy)
+            self._pager.weights = set()
+            for parameter, hooks in self._entries.values():
+                if self._store.holds(parameter):
+                    self._pager.weights.add(parameter.untyped_storage().data_ptr())
+                    self._keep_gradient(parameter)
+                    self._watch(parameter, hooks)
+
+    def take_back(self, tensor: Tensor) -> bool:
+        """Adopt ``tensor`` if it is a known parameter that has only now got its values, as a lazy one does."""
+        entry = self._entries.get(id(tensor))
+        if entry is None or not is_plain(tensor):
+            return False
+        self._store.adopt([tensor], self._pager.copy)
+        self._watch(*entry)
+        return True
+
+    def _watch(self, parameter: Tensor, hooks: list[RemovableHandle]) -> None:
+        if hooks or not (parameter.requires_grad and parameter.is_leaf):
+            return
+        hooks.append(parameter.register_post_accumulate_grad_hook(self._keep_gradient))
+        if self._link is not None:
+            hooks.append(parameter.register_hook(self._wait_for_downloads))
+
+    def _wait_for_downloads(self, gradient: Tensor | None) -> None:
+        # Autograd is about to add to a gradient that a download may still be writing.
+        if gradient is not None and self._link is not None:
+            self._link.settle()
+
+    def _keep_gradient(self, parameter: Tensor) -> None:
+        with _torch.unobserved():
+            gradient = parameter.grad if parameter.is_leaf else None
+            # One that is part of a graph has to stay the tensor that autograd made.
+            if gradient is None or gradient.requires_grad or self._store.holds(gradient) or not is_plain(gradient):
+                return
+            with torch.inference_mode(False), torch.no_grad():
+                home = self._store.empty(Layout.like(gradient))
+                self._pager.copy(home, gradient)
+                # The same object stays in place, for hooks that hold on to it.
+                gradient.data = home
+
+    def is_unwatched(self, tensor: Tensor) -> bool:
+        """Whether ``tensor`` is a parameter on whose gradient the user has no hook."""
+        entry = self._entries.get(id(tensor))
+        return entry is not None and sum(map(len, _torch.gradient_hooks(tensor))) == len(entry.hooks)
+
+    @contextlib.contextmanager
+    def hooks_returning(self, bring_home: Callable[[Tensor], Tensor]) -> Iterator[None]:
+        """Autograd refuses a replacement gradient that a user's hook has computed on the device."""
+        originals = []
+        with _torch.without_function_modes():
+            for parameter, _ in self._entries.values():
+                hooks, _ = _torch.gradient_hooks(parameter)
+                if len(hooks) > 1 and self._store.holds(parameter):
+                    originals.append((hooks, dict(hooks)))
+                    hooks.update({key: functools.partial(_run_hook, hook, bring_home) for key, hook in hooks.items()})
+        try:
+            yield
+        finally:
+            for hooks, original in originals:
+                hooks.update({key: hook for key, hook in original.items() if key in hooks})
+
+
+def _run_hook(
+    hook: Callable[[Tensor], Tensor | None], bring_home: Callable[[Tensor], Tensor], gradient: Tensor
+) -> Tensor | None:
+    result = hook(gradient)
+    return None if result is None else bring_home(result)

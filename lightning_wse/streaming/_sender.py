@@ -1,0 +1,141 @@
+"""Puts the trip to the device, and the gradient's trip back, into the autograd graph."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_wse.streaming import _torch
+from lightning_wse.streaming._device_cache import DeviceCache
+from lightning_wse.streaming._link import Link
+from lightning_wse.streaming._parameters import Parameters
+from lightning_wse.streaming._store import Store
+from lightning_wse.streaming._tensors import Layout, flatten, is_dense, is_plain
+
+
+class Sender:
+    def __init__(self, store: Store, link: Link, cache: DeviceCache, parameters: Parameters) -> None:
+        self.device = link.device
+        self._store = store
+        self._link = link
+        self._cache = cache
+        self._parameters = parameters
+        self._anchors: dict[int, Tensor] = {}
+        self._accumulating = False
+
+    def send(self, source: Tensor) -> Tensor:
+        """A device tensor that stands for ``source``, in autograd too."""
+        with _torch.without_function_modes(), _torch.outside_transforms():
+            if not isinstance(source, torch.nn.Parameter):
+                self._link.settle()  # It may be a gradient that is still on its way.
+            if source.requires_grad and torch.is_grad_enabled():
+                return _Use.apply(self._anchor(source), lambda: self._copy_of(source))
+            with torch.inference_mode(False):
+                # Some kernels are chosen by this flag, even where no gradient is taken.
+                return self._copy_of(source).requires_grad_(source.requires_grad)
+
+    def _copy_of(self, source: Tensor) -> Tensor:
+        return Layout.of(source)._replace(offset=0).view(self._cache.fetch(source))
+
+    def _anchor(self, source: Tensor) -> Tensor:
+        if not source.is_leaf:
+            return _Anchor.apply(source, self)
+        # One for all uses of a weight, so that their gradients are summed on the device as in a plain run.
+        anchor = self._anchors.get(id(source))
+        if anchor is None or (anchor.shape, anchor.dtype) != (source.shape, source.dtype):
+            anchor = self._anchors[id(source)] = _Anchor.apply(source, self)
+        return anchor
+
+    def forget(self) -> None:
+        self._anchors.clear()
+        self._cache.clear()
+
+    def bring_home(self, tensor: Tensor) -> Tensor:
+        """``tensor`` in MemoryX, or at least on the host."""
+        with _torch.without_function_modes():
+            if self._store.holds(tensor):
+                return tensor
+            return _Home.apply(tensor, self) if is_plain(tensor) else tensor.cpu()
+
+    def copy_home(self, tensor: Tensor) -> Tensor:
+        home = self._store.empty(Layout.like(tensor))
+        self._download(tensor, home, add=False)
+        self._link.settle()
+        return home
+
+    def return_gradient(self, source: Tensor, gradient: Tensor) -> Tensor | None:
+        """The gradient for autograd to accumulate, or None if it is being accumulated in the background."""
+        with _torch.without_function_modes():
+            unwatched = self._parameters.is_unwatched(source)
+            if not (self._accumulating and unwatched and is_plain(gradient) and is_dense(source)):
+                return self.bring_home(gradient)
+            total = source.grad
+            if total is None:
+                source.grad = self._store.empty(Layout.like(source)._replace(dtype=gradient.dtype))
+            elif not self._store.holds(total) or total.requires_grad or not is_dense(total):
+                return self.bring_home(gradient)
+            assert source.grad is not None
+            self._download(gradient, source.grad, add=total is not None)
+            return None
+
+    def _download(self, tensor: Tensor, home: Tensor, add: bool) -> None:
+        with _torch.unobserved(), torch.no_grad():
+            if tensor.stride() != home.stride():
+                tensor = torch.empty_like(home, device=tensor.device).copy_(tensor)
+            self._link.download(flatten(tensor), flatten(home), add)
+
+    @contextlib.contextmanager
+    def backward(self, accumulates: bool) -> Iterator[None]:
+        """Around one backward pass. Every gradient is in MemoryX when it ends."""
+        previous, self._accumulating = self._accumulating, accumulates
+        try:
+            with self._parameters.hooks_returning(self.bring_home):
+                yield
+        finally:
+            self._accumulating = previous
+            self._link.settle()
+
+
+class OwnFunction(torch.autograd.Function):
+    """Takes its MemoryX arguments as they are."""
+
+
+class _Anchor(OwnFunction):
+    """A stand-in on the device that takes no memory, and collects the gradient of a MemoryX tensor."""
+
+    @staticmethod
+    def forward(ctx: Any, source: Tensor, sender: Sender) -> Tensor:
+        ctx.source, ctx.sender = source, sender
+        ctx.set_materialize_grads(False)
+        return torch.empty_strided(source.shape, (0,) * source.dim(), dtype=source.dtype, device=sender.device)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
+        return None if gradient is None else ctx.sender.return_gradient(ctx.source, gradient), None
+
+
+class _Use(OwnFunction):
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, copy: Callable[[], Tensor]) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return copy()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
+        return gradient, None
+
+
+class _Home(OwnFunction):
+    """Differentiable, for double backward."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, sender: Sender) -> Tensor:
+        ctx.device = tensor.device
+        return sender.copy_home(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        with _torch.without_function_modes():
+            return gradient.to(ctx.device, copy=True), None

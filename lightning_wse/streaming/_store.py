@@ -1,0 +1,187 @@
+"""MemoryX: the memory that holds weights, gradients, optimizer state and spilled activations."""
+
+import bisect
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from lightning_wse.streaming import _libc, _machine, _torch
+from lightning_wse.streaming._errors import MemoryXError
+from lightning_wse.streaming._segment import Segment
+from lightning_wse.streaming._sizes import GIB, MIB, format_size, round_up
+from lightning_wse.streaming._tensors import Layout, address_of, as_bytes, is_plain
+
+# Segments outlive their store for as long as a model uses them, and the next store takes them over.
+_every_segment: "weakref.WeakSet[Segment]" = weakref.WeakSet()
+
+Copy = Callable[[Tensor, Tensor], object]
+
+
+class Store:
+    """Starts in host memory, and stays on disk once it has moved there."""
+
+    def __init__(self, folder: Path, huge_pages: bool = True) -> None:
+        self.folder = folder
+        self.on_disk = False
+        # The store moves to disk rather than grow past this in host memory.
+        self.host_limit: int | None = None
+        self._huge_pages = huge_pages
+        self._segments: tuple[Segment, ...] = ()  # Sorted, and replaced whole so that readers need no lock.
+        self._lock = threading.RLock()
+
+    @property
+    def size(self) -> int:
+        return sum(segment.size for segment in self._segments)
+
+    @property
+    def used(self) -> int:
+        return sum(segment.size - segment.free_bytes for segment in self._segments)
+
+    @property
+    def high_water(self) -> int:
+        return sum(segment.high_water for segment in self._segments)
+
+    def segment_at(self, address: int) -> Segment | None:
+        segments = self._segments
+        index = bisect.bisect(segments, address, key=_start) - 1
+        return segments[index] if index >= 0 and address < segments[index].end else None
+
+    def holds(self, tensor: Tensor) -> bool:
+        """Judged by address every time, because a tensor can leave without notice."""
+        return (
+            type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+            and self.segment_at(address_of(tensor)) is not None
+            and not tensor.is_nested
+        )
+
+    def allocate(self, nbytes: int) -> torch.UntypedStorage:
+        with self._lock, _torch.unobserved():
+            for segment in self._segments:
+                if (storage := segment.take(nbytes)) is not None:
+                    return storage
+            storage = self._grow(nbytes, wanted=min(max(8 * MIB, self.size // 4), GIB)).take(nbytes)
+            assert storage is not None
+            return storage
+
+    def empty(self, layout: Layout) -> Tensor:
+        return layout.view(self.allocate(max(layout.nbytes, 1)))
+
+    def reserve(self, total: int) -> None:
+        """Grow to ``total`` bytes now, so that a lack of room shows before training."""
+        with self._lock:
+            if total > self.size:
+                self._grow(total - self.size)
+
+    def _grow(self, nbytes: int, wanted: int = 0) -> Segment:
+        if not self.on_disk and self.host_limit is not None and self.used + nbytes > self.host_limit:
+            self.move_to_disk()
+        room = self.room()
+        if nbytes > room:
+            raise self._full(nbytes, f"only {format_size(room)} is available")
+        try:
+            segment = Segment(max(nbytes, min(wanted, room // 2)), self.folder if self.on_disk else None)
+        except OSError as error:
+            raise self._full(nbytes, f"the system refused ({error.strerror})") from None
+        _every_segment.add(segment)
+        self._add(segment)
+        return segment
+
+    def _add(self, segment: Segment) -> None:
+        segment.use_huge_pages(self._huge_pages or not self.on_disk)
+        self._segments = tuple(sorted({*self._segments, segment}, key=_start))
+
+    def room(self) -> int:
+        """The bytes by which the store could still grow."""
+        return _machine.available_disk(self.folder) if self.on_disk else _machine.available_memory()
+
+    def _full(self, nbytes: int, reason: str) -> MemoryXError:
+        return lack_of_room(
+            f"MemoryX holds {format_size(self.size)} and needs {format_size(nbytes)} more, but {reason}",
+            self.folder if self.on_disk else None,
+        )
+
+    def move_to_disk(self) -> None:
+        with self._lock:
+            if self.on_disk:
+                return
+            _machine.prepare_folder(self.folder)
+            try:
+                for segment in self._segments:
+                    if segment.folder is None:
+                        segment.move_to_disk(self.folder)
+            except OSError as error:
+                problem = f"MemoryX cannot move its {format_size(self.size)} to disk ({error.strerror})"
+                raise lack_of_room(problem, self.folder) from None
+            self.on_disk = True
+            for segment in self._segments:
+                self._add(segment)
+
+    def take_over(self, tensors: Iterable[Tensor]) -> None:
+        """Keep in place the tensors that an earlier store holds on this same tier."""
+        addresses = [address_of(tensor) for tensor in tensors if is_plain(tensor)]
+        with self._lock:
+            for segment in list(_every_segment):
+                same_tier = segment.folder == (self.folder if self.on_disk else None)
+                if same_tier and any(segment.start <= address < segment.end for address in addresses):
+                    self._add(segment)
+
+    def adopt(self, tensors: Iterable[Tensor], copy: Copy) -> None:
+        """Move tensors in, each keeping its identity, strides, version and sharing of memory."""
+        strays: dict[torch.UntypedStorage, list[Tensor]] = {}
+        # A tensor made in inference mode could not be trained later.
+        with _torch.unobserved(), torch.inference_mode(False), torch.no_grad():
+            for tensor in tensors:
+                if not self.holds(tensor) and is_plain(tensor):
+                    strays.setdefault(tensor.untyped_storage(), []).append(tensor)
+            # One at a time, so that each old copy is freed before the next new one is made.
+            while strays:
+                old = next(iter(strays))
+                self._move_in(old, strays.pop(old), copy)
+
+    def _move_in(self, old: torch.UntypedStorage, views: list[Tensor], copy: Copy) -> None:
+        new = self.allocate(old.nbytes())
+        borrowed = old.device.type == "cpu" and not old.resizable()
+        for target, source in zip(as_bytes(new).split(32 * MIB), as_bytes(old).split(32 * MIB), strict=True):
+            copy(target, source)
+            if borrowed:
+                _page_out(source)
+        if not _torch.swap_memory(old, new):
+            for tensor in views:
+                with torch.inference_mode(tensor.is_inference()):
+                    tensor.data = Layout.of(tensor).view(new)
+
+    def release(self, start: int = 0, end: int = 2**64) -> None:
+        """Drop an address range from memory. Safe at any moment, since the files keep the data."""
+        for segment in self._segments:
+            segment.release(start, end)
+
+    def shrink(self) -> None:
+        """Give back the room that no tensor uses."""
+        with self._lock:
+            self._segments = tuple(segment for segment in self._segments if segment.free_bytes < segment.size)
+            for segment in self._segments:
+                segment.release_free_memory()
+
+
+def lack_of_room(problem: str, folder: Path | None) -> MemoryXError:
+    if folder is None:
+        return MemoryXError(f"Not enough host memory: {problem}. Use memoryx='disk', or free some memory.")
+    return MemoryXError(
+        f"Not enough disk space in {str(folder)!r}: {problem}. Free some, or set memoryx_dir to a larger disk."
+    )
+
+
+def _start(segment: Segment) -> int:
+    return segment.start
+
+
+def _page_out(source: Tensor) -> None:
+    """Keep a mapped checkpoint from staying resident once read. Unlike a release, this never discards an edit."""
+    start = source.data_ptr() - source.data_ptr() % _libc.PAGE
+    with contextlib.suppress(OSError):
+        _libc.advise(start, round_up(source.data_ptr() + source.nbytes - start, _libc.PAGE), _libc.Advice.PAGEOUT)

@@ -1,0 +1,174 @@
+"""Every private name of torch that the engine depends on."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch._ops import OpOverload
+from torch.optim import Optimizer
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["OpOverload", "TorchDispatchMode"]
+
+
+class unobserved:
+    """Hide the engine's own operations from its modes, and from the user's."""
+
+    __slots__ = ("_dispatch", "_function", "_transforms")
+
+    def __enter__(self) -> None:
+        self._function = torch._C.DisableTorchFunction()
+        self._function.__enter__()
+        self._dispatch = torch._C._DisableTorchDispatch()
+        self._dispatch.__enter__()
+        self._transforms = torch._C._DisableFuncTorch()
+        self._transforms.__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        self._transforms.__exit__(*exception)
+        self._dispatch.__exit__(*exception)
+        self._function.__exit__(*exception)
+
+
+def without_function_modes() -> contextlib.AbstractContextManager[Any]:
+    return torch._C.DisableTorchFunction()
+
+
+def is_entered(mode: TorchFunctionMode) -> bool:
+    return mode in torch.overrides._get_current_function_mode_stack()
+
+
+def outside_transforms() -> contextlib.AbstractContextManager[Any]:
+    """Step out of ``torch.func``, which refuses ordinary autograd Functions."""
+    active = torch._C._are_functorch_transforms_active()
+    return temporarily_clear_interpreter_stack() if active else contextlib.nullcontext()
+
+
+def version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def holders(storage: torch.UntypedStorage) -> int:
+    """The number of tensors that view ``storage``."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
+def swap_memory(storage: torch.UntypedStorage, other: torch.UntypedStorage) -> bool:
+    """Give every view of ``storage`` the memory of ``other``, if that is safe."""
+    # A storage stops being resizable once NumPy or a file holds its address.
+    if storage.device.type != "cpu" or not storage.resizable() or not hasattr(storage, "_swap_data_ptr_"):
+        return False
+    storage._swap_data_ptr_(other)
+    return True
+
+
+def gradient_hooks(tensor: Tensor) -> tuple[dict[int, Any], dict[int, Any]]:
+    """The hooks that run before and after a leaf's gradient is accumulated."""
+    return tensor._backward_hooks or {}, tensor._post_accumulate_grad_hooks or {}
+
+
+def apply_to_tensors(module: torch.nn.Module, function: Callable[[Tensor], Tensor]) -> None:
+    """What ``Module.to`` is made of. Metrics and recurrent layers extend it to state of their own."""
+    module._apply(function)
+
+
+def arguments(operation: OpOverload) -> list[Any]:
+    return list(operation._schema.arguments)
+
+
+def has_replaced_step(optimizer: Optimizer) -> bool:
+    """Whether anything but a scheduler's call counter is wrapped around this optimizer's ``step``."""
+    step = vars(optimizer).get("step")
+    if step is None:
+        return False
+    return not (hasattr(step, "_wrapped_by_lr_sched") and step.__wrapped__ is type(optimizer).step)
+
+
+def bare_step(optimizer: Optimizer) -> Callable[[], Any]:
+    """The optimizer's update, without its step hooks."""
+    step: Any = type(optimizer).step
+    return functools.partial(step.__wrapped__ if getattr(step, "hooked", False) else step, optimizer)
+
+
+def with_step_hooks(step: Callable[..., Any]) -> Callable[..., Any]:
+    return Optimizer.profile_hook_step(step)
+
+
+@contextlib.contextmanager
+def replace_step(optimizer: Optimizer, step: Callable[..., Any]) -> Iterator[None]:
+    """Replace one optimizer's ``step``, and keep telling its schedulers that it ran."""
+
+    @functools.wraps(optimizer.step)
+    def counted(*args: Any, **kwargs: Any) -> Any:
+        optimizer._opt_called = True  # type: ignore[attr-defined]
+        return step(*args, **kwargs)
+
+    counted._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
+    with _replace(optimizer, "step", counted):
+        yield
+
+
+def replace_backward(wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+    """Send every backward pass through ``wrapper(run, accumulates)``.
+
+    torch switches a function mode off for the whole of a call that it handles, and ``backward`` is one such call.
+    """
+    original = torch.autograd._engine_run_backward
+
+    def run(outputs: Any, gradients: Any, retain: bool, create_graph: bool, inputs: Any, *rest: Any, **kw: Any) -> Any:
+        call = functools.partial(original, outputs, gradients, retain, create_graph, inputs, *rest, **kw)
+        return wrapper(call, bool(kw.get("accumulate_grad")) and not create_graph and not inputs)
+
+    return _replace(torch.autograd, "_engine_run_backward", run)
+
+
+def replace_function_apply(wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+    """Send every custom autograd Function, which no mode sees, through ``wrapper(cls, apply, args, kwargs)``."""
+    base: Any = torch.autograd.function._SingleLevelFunction
+
+    def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(cls, super(base, cls).apply, args, kwargs)  # type: ignore[misc]
+
+    return _replace(base, "apply", classmethod(apply))  # type: ignore[arg-type]
+
+
+@contextlib.contextmanager
+def saved_tensor_hooks(pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> Iterator[None]:
+    """Like torch's own, but these step aside for ``torch.func.grad`` and its kin, which refuse any such hooks."""
+    autograd = torch._C._autograd
+    if not autograd._saved_tensors_hooks_is_enabled() or autograd._top_saved_tensors_default_hooks(True):
+        yield  # The caller's choice stands.
+        return
+    hooks = torch.autograd.graph.saved_tensors_hooks(pack, unpack)
+    disable = torch.autograd.graph.disable_saved_tensors_hooks
+
+    @contextlib.contextmanager
+    def step_aside(message: str) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            innermost = autograd._top_saved_tensors_default_hooks(True)
+            if innermost and innermost[0] is pack:
+                hooks.__exit__()
+                stack.callback(hooks.__enter__)
+            stack.enter_context(disable(message))
+            yield
+
+    with hooks, _replace(torch.autograd.graph, "disable_saved_tensors_hooks", step_aside):
+        yield
+
+
+@contextlib.contextmanager
+def _replace(owner: Any, name: str, value: Any) -> Iterator[None]:
+    previous = vars(owner).get(name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if previous is None:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, previous)
