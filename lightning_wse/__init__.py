@@ -1,1 +1,10 @@
-"""Weight streaming for PyTorch Lightning."""
+"""Weight streaming for PyTorch Lightning.
+
+Importing this package registers ``"wse"`` as the name of a strategy and of an accelerator.
+"""
+
+from lightning_wse.plugin._accelerator import WSEAccelerator
+from lightning_wse.plugin._strategy import WSEStrategy
+from lightning_wse.streaming._errors import MemoryXError
+
+__all__ = ["MemoryXError", "WSEAccelerator", "WSEStrategy"]

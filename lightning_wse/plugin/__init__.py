@@ -1,0 +1,1 @@
+"""The Lightning plugin. Its public names are exported by ``lightning_wse``."""

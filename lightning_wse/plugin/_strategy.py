@@ -1,0 +1,184 @@
+"""Adapts the streaming engine to Lightning's loop."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import lightning.pytorch as pl
+import torch
+from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.strategies import SingleDeviceStrategy, StrategyRegistry
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.utilities.types import STEP_OUTPUT
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_wse.plugin._accelerator import report_through
+from lightning_wse.plugin._checkpoint_io import StreamingCheckpointIO
+from lightning_wse.plugin._lightning import EmptyInit
+from lightning_wse.plugin._options import check_choice
+from lightning_wse.plugin._precision import precision_for
+from lightning_wse.plugin._summary import summarize
+from lightning_wse.streaming._engine import Engine
+from lightning_wse.streaming._sizes import parse_size
+
+
+class WSEStrategy(SingleDeviceStrategy):
+    """Keeps weights, gradients and optimizer state in MemoryX, and streams them through the device.
+
+    Args:
+        memoryx: Where the state lives. "auto" is host memory if the state fits there, and otherwise disk.
+        memoryx_dir: The folder for the disk tier's scratch files. By default, the system's temporary folder.
+        device_budget: The most that stays resident of weights, gradients, optimizer state and saved activations,
+            in bytes or as a size such as "2GiB". By default 256 MiB on a CPU, and half the free memory of a GPU.
+        transfer: "copy" makes a CPU compute on copies of the weights, as a GPU always does. It is for testing.
+    """
+
+    strategy_name = "wse"
+
+    def __init__(
+        self,
+        *,
+        memoryx: Literal["auto", "host", "disk"] = "auto",
+        memoryx_dir: str | os.PathLike | None = None,
+        device_budget: int | str | None = None,
+        transfer: Literal["auto", "copy"] = "auto",
+    ) -> None:
+        super().__init__()
+        check_choice("memoryx", memoryx, ("auto", "host", "disk"))
+        check_choice("transfer", transfer, ("auto", "copy"))
+        self._tier = memoryx
+        self._folder = None if memoryx_dir is None else Path(memoryx_dir).expanduser().resolve()
+        self._budget = None if device_budget is None else parse_size(device_budget, "device_budget")
+        self._copy = transfer == "copy"
+        self._started_engine: Engine | None = None
+        # Lightning fills these in only if they exist.
+        self.parallel_devices: list[torch.device] = []
+        self.num_nodes = 1
+
+    def set_world_ranks(self) -> None:
+        """Lightning calls this once it has handed over the Trainer's devices and plugins."""
+        assert self.accelerator is not None
+        if len(self.parallel_devices) > 1 or self.num_nodes > 1:
+            raise MisconfigurationException(
+                f"WSEStrategy runs on one device, but the Trainer has devices={len(self.parallel_devices)} and "
+                f"num_nodes={self.num_nodes}. Set both to 1."
+            )
+        if self.root_device.type not in ("cpu", "cuda"):
+            raise MisconfigurationException(
+                f"WSEStrategy computes on a CPU or a CUDA GPU, not on {self.root_device.type!r}. Set accelerator='cpu'."
+            )
+        self.accelerator = report_through(self.accelerator, self._stats)
+        self.precision_plugin = precision_for(self.root_device, self.precision_plugin)
+        if type(self.checkpoint_io) is TorchCheckpointIO:
+            self.checkpoint_io = StreamingCheckpointIO()
+
+    @property
+    def root_device(self) -> torch.device:
+        return self.parallel_devices[0] if self.parallel_devices else torch.device("cpu")
+
+    @property
+    def _engine(self) -> Engine:
+        if self._started_engine is None:
+            self._started_engine = Engine(
+                self.root_device, tier=self._tier, folder=self._folder, budget=self._budget, copy=self._copy
+            )
+        return self._started_engine
+
+    def _stats(self) -> dict[str, float]:
+        return self._engine.stats()
+
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        # Making the engine checks the folder, before any data is prepared.
+        self._engine.stop()
+
+    @contextlib.contextmanager
+    def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
+        with EmptyInit(enabled=bool(empty_init)), self.precision_plugin.tensor_init_context(), self._engine.building():
+            yield
+
+    def setup(self, trainer: "pl.Trainer") -> None:
+        assert self.accelerator is not None
+        assert self.model is not None
+        self.accelerator.setup(trainer)
+        fitting = trainer.state.fn == TrainerFn.FITTING
+        with self._engine.building():
+            self.model = self.precision_plugin.convert_module(self.model)
+        self.model_to_device()
+        if fitting:
+            # Some optimizers make all their state at once, in the constructor.
+            with self._engine.building():
+                self.setup_optimizers(trainer)
+        self.setup_precision_plugin()
+        placement = self._engine.start(self.model, self.optimizers if fitting else ())
+        rank_zero_info(summarize(self._engine, placement, self.accelerator))
+
+    def model_to_device(self) -> None:
+        assert self.model is not None
+        self._engine.move_buffers(self.model)
+
+    def training_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
+        return self._step(super().training_step, args, kwargs)
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
+        return self._step(super().validation_step, args, kwargs)
+
+    def test_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
+        return self._step(super().test_step, args, kwargs)
+
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._step(super().predict_step, args, kwargs)
+
+    def _step(self, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._engine.refresh()
+        with self._engine.computing():
+            return step(*args, **kwargs)
+
+    def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
+        """Lightning's own, except that the hooks around the pass see MemoryX's tensors as they are."""
+        assert self.lightning_module is not None
+        self.pre_backward(closure_loss)
+        closure_loss = self.precision_plugin.pre_backward(closure_loss, self.lightning_module)
+        with self._engine.computing():
+            self.precision_plugin.backward(closure_loss, self.lightning_module, optimizer, *args, **kwargs)
+        closure_loss = self.precision_plugin.post_backward(closure_loss, self.lightning_module)
+        self.post_backward(closure_loss)
+        return closure_loss
+
+    def optimizer_step(
+        self, optimizer: Optimizer, closure: Callable[[], Any], model: torch.nn.Module | None = None, **kwargs: Any
+    ) -> Any:
+        self._engine.manage(optimizer)
+        return self._engine.on_host(super().optimizer_step, optimizer=optimizer, closure=closure, model=model, **kwargs)
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
+        with self._engine.sweeping():
+            super().save_checkpoint(checkpoint, filepath, storage_options)
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        with self._engine.building():
+            super().load_model_state_dict(checkpoint, strict)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
+            optimizer.load_state_dict(state)
+            self._engine.adopt_state(optimizer)
+
+    def teardown(self) -> None:
+        try:
+            if self._started_engine is not None:
+                self._started_engine.stop()
+        finally:
+            super().teardown()
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Mappings and threads belong to this process. A copy starts an engine of its own.
+        return {**super().__getstate__(), "_started_engine": None}
+
+
+StrategyRegistry.register("wse", WSEStrategy, description="Weight streaming from host memory or disk", override=True)

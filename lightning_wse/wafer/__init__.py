@@ -1,0 +1,1 @@
+"""The wafer-scale systems that a run can model. No public names."""
