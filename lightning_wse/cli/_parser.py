@@ -46,7 +46,8 @@ class RecipeParser(LightningArgumentParser):
                 check_size(os.path.getsize(path))
             return super().parse_path(path, *args, **kwargs)
         except UnicodeDecodeError as error:
-            raise UsageError(f"{path}: this is not UTF-8 text. Save the recipe as UTF-8.") from error
+            advice = "Save the recipe as UTF-8, and set PYTHONUTF8=1 if the locale has another encoding."
+            raise UsageError(f"{path}: this cannot be read as {error.encoding} text. {advice}") from error
         except (ArgumentError, yaml.YAMLError) as error:
             if involves_user_code(error):
                 raise
@@ -56,6 +57,9 @@ class RecipeParser(LightningArgumentParser):
         try:
             check_size(len(content))
             check_structure(content)
+        except yaml.MarkedYAMLError as error:
+            assert error.problem_mark is not None
+            self.error(f"line {error.problem_mark.line + 1}: invalid YAML: {error.problem}", error)
         except yaml.YAMLError as error:
             self.error(str(error), error)
         config = super().parse_string(content, *args, **kwargs)

@@ -72,5 +72,5 @@ def refusal(capsys, *args):
     capsys.readouterr()
     assert main(args) == 2
     message = capsys.readouterr().err.partition("lightning-wse: error: ")[2]
-    assert 0 < len(message.splitlines()) <= 6, message
+    assert 0 < len(message.splitlines()) <= 4, message
     return message

@@ -37,7 +37,7 @@ def bomb(level):
 
 
 BAD_RECIPES = {
-    "syntax": ("model: [1,\ntrainer: {", "line"),
+    "syntax": ("model: [1,\ntrainer: {", "line 3: invalid YAML"),
     "empty": ("", "mapping"),
     "prose": ("some words\n" * 100, "mapping"),
     "list": ("- model: a\n" * 100, "mapping"),
