@@ -58,8 +58,8 @@ class RecipeParser(LightningArgumentParser):
             check_size(len(content))
             check_structure(content)
         except yaml.MarkedYAMLError as error:
-            assert error.problem_mark is not None
-            self.error(f"line {error.problem_mark.line + 1}: invalid YAML: {error.problem}", error)
+            place = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
+            self.error(f"{place}invalid YAML: {error.problem}", error)
         except yaml.YAMLError as error:
             self.error(str(error), error)
         config = super().parse_string(content, *args, **kwargs)
