@@ -148,6 +148,8 @@ class Activations:
             saved.layout, saved.tensor = Layout.of(tensor), None
         del self._by_storage[id(stash.storage)]
         stash.storage = None
+        if self._device.type == "cpu":
+            self._pager.heap.check()
         stash.previous, self._last_moved = self._last_moved, weakref.ref(stash)
 
     def _unpack(self, saved: _Saved) -> Tensor:

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from lightning_wse.streaming import _machine, _torch
 from lightning_wse.streaming._activations import Activations
 from lightning_wse.streaming._births import adopting_new_parameters
+from lightning_wse.streaming._buffers import Buffers
 from lightning_wse.streaming._copying_mode import CopyingMode
 from lightning_wse.streaming._device_cache import DeviceCache
 from lightning_wse.streaming._errors import MemoryXError
@@ -32,6 +33,8 @@ from lightning_wse.streaming._store import Store
 from lightning_wse.streaming._tensors import is_plain
 
 _CPU_BUDGET = 256 * MIB
+# Room among the reused buffers for the temporaries of the layer in hand.
+_WORKING_SET = 192 * MIB
 
 Result = TypeVar("Result")
 
@@ -68,7 +71,8 @@ class Engine:
         if tier == "disk":
             self.store.move_to_disk()
         self._pager = Pager(self.store, window, Meter() if self.copies else self._meter)
-        self._paging = PagingMode(self.store, self._pager)
+        self._buffers = Buffers(window + _WORKING_SET)
+        self._paging = PagingMode(self.store, self._pager, self._buffers)
 
         self._link = Link(device, self._pager, self._meter, self.budget // 8) if self.copies else None
         self._parameters = Parameters(self.store, self._pager, self._link)
@@ -99,6 +103,7 @@ class Engine:
                 yield
         finally:
             self.store.host_limit = None
+            self._buffers.clear()
             if self._module is None:
                 self._pager.close()
             self._pager.heap.trim()
@@ -130,6 +135,7 @@ class Engine:
             )
         self._module = module
         self._run.callback(self.store.shrink)
+        self._run.callback(self._buffers.clear)
         self._run.callback(self._pager.close)
         self._run.callback(self._parameters.refresh, ())
         if self.store.on_disk:
@@ -203,6 +209,7 @@ class Engine:
 
         def step(*args: Any, **kwargs: Any) -> Any:
             loss = original(*args, **kwargs)
+            self.refresh()
             self.adopt_state(optimizer)
             return loss
 

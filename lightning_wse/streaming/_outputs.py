@@ -1,6 +1,5 @@
 """Makes an operation write its result straight into the store, where a copy on the heap would break the budget."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_wse.streaming import _torch
+from lightning_wse.streaming import _operators, _torch
 from lightning_wse.streaming._pager import Pager
 from lightning_wse.streaming._sizes import KIB, MIB
 from lightning_wse.streaming._store import Store
@@ -25,7 +24,6 @@ _LIKE = {aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like}
 _FROM_SHAPE = {aten.empty, aten.empty_strided, aten.zeros, aten.ones, aten.full, aten.rand, aten.randn}
 # Autograd starts the gradient of an indexed or restrided weight with one of these.
 _NEW = {aten.new_empty, aten.new_empty_strided, aten.new_zeros}
-_PLACEMENT = ("dtype", "layout", "device", "pin_memory")
 # Smaller copies wait to be adopted, which leaves buffers and temporaries on the heap.
 _SMALLEST_BIRTH = 64 * KIB
 
@@ -54,26 +52,23 @@ class Outputs:
         if kind in _UNFILLED:
             return result
         with self._pager.holding([] if kind in _LIKE | _NEW else stored, [result]):
-            if kind in _COPIES:
-                result.copy_(args[0])
-            elif kind in _FILLS or kind in _FILLS_GIVEN:
-                result.fill_(_FILLS[kind] if kind in _FILLS else args[1])
-            else:
-                twin, name = _writing_twin(func)  # type: ignore[misc]
-                twin(*args, **{key: value for key, value in kwargs.items() if key not in _PLACEMENT}, **{name: result})
-        return result
+            if kind in _FILLS or kind in _FILLS_GIVEN:
+                return result.fill_(_FILLS[kind] if kind in _FILLS else args[1])
+            return _operators.run_into(result, func, args, kwargs)
 
     def _belongs_in_store(
         self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], stored: Sequence[Tensor]
     ) -> bool:
         kind = func.overloadpacket
+        if _operators.written_arguments(func):
+            return False
         if func is aten.mm.default:
             nbytes = args[0].shape[0] * args[1].shape[-1] * args[0].itemsize
         elif kind in _NEW:
             nbytes = math.prod(args[1]) * args[0].itemsize
         elif kind in _FROM_SHAPE and self.births:
             nbytes = math.prod(args[0]) * (kwargs.get("dtype") or torch.get_default_dtype()).itemsize
-            if kind in (aten.rand, aten.randn) and _writing_twin(func) is None:
+            if kind in (aten.rand, aten.randn) and _operators.writing_twin(func) is None:
                 return False
         elif not stored:
             return False
@@ -83,7 +78,7 @@ class Outputs:
                 return True
         elif func is aten.cat.default:
             nbytes = sum(tensor.nbytes for tensor in stored)
-        elif torch.Tag.pointwise in func.tags and _writing_twin(func) is not None:
+        elif torch.Tag.pointwise in func.tags and _operators.writing_twin(func) is not None:
             nbytes = max(tensor.nbytes for tensor in stored)
         else:
             return False
@@ -114,21 +109,3 @@ def _result_layout(func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, An
         return None  # The real kernel gives the better message, or has no meta form.
     usable = result.layout is torch.strided and not result.is_quantized and result.numel()
     return Layout.of(result) if usable else None
-
-
-@functools.cache
-def _writing_twin(func: OpOverload) -> tuple[OpOverload, str] | None:
-    """The overload that writes the same single result into a given tensor, and that argument's name."""
-
-    def inputs(overload: OpOverload) -> list[tuple[str, str]]:
-        arguments = _torch.arguments(overload)
-        return [(each.name, str(each.type)) for each in arguments if not each.is_out and each.name not in _PLACEMENT]
-
-    if any(argument.alias_info is not None for argument in _torch.arguments(func)):
-        return None
-    for name in func.overloadpacket.overloads():
-        twin = getattr(func.overloadpacket, name)
-        outputs = [argument.name for argument in _torch.arguments(twin) if argument.is_out]
-        if len(outputs) == 1 and inputs(twin) == inputs(func):
-            return twin, outputs[0]
-    return None

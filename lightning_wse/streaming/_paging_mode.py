@@ -1,23 +1,19 @@
 """Tells the pager about every operation on the store, wherever in the user's code it comes from."""
 
 import contextlib
-import functools
 import os
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from lightning_wse.streaming import _lookups, _torch
+from lightning_wse.streaming import _lookups, _operators, _torch
+from lightning_wse.streaming._buffers import Buffers
 from lightning_wse.streaming._outputs import Outputs
 from lightning_wse.streaming._pager import READ_AHEAD, Pager
 from lightning_wse.streaming._store import Store
 from lightning_wse.streaming._tensors import tensors_in
 from lightning_wse.streaming._torch import OpOverload, TorchDispatchMode
-
-# These look at a tensor's shape or storage, never at its values.
-_BLIND = frozenset({"set_", "_unsafe_view", "is_pinned", "is_same_size", "_has_compatible_shallow_copy_type"})
 
 
 class PagingMode(TorchDispatchMode):
@@ -25,10 +21,11 @@ class PagingMode(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, store: Store, pager: Pager) -> None:
+    def __init__(self, store: Store, pager: Pager, buffers: Buffers) -> None:
         super().__init__()
         self._store = store
         self._pager = pager
+        self._buffers = buffers
         self._outputs = Outputs(store, pager)
         self._owner = os.getpid()
         self._entered = False
@@ -62,7 +59,7 @@ class PagingMode(TorchDispatchMode):
         kwargs = kwargs or {}
         with _torch.without_function_modes():
             # A forked DataLoader worker inherits the mode, but not the threads that its locks may be waiting for.
-            if types or not isinstance(func, OpOverload) or _is_blind(func) or os.getpid() != self._owner:
+            if types or not isinstance(func, OpOverload) or _operators.is_blind(func) or os.getpid() != self._owner:
                 return func(*args, **kwargs)
             return self._run(func, args, kwargs)
 
@@ -71,22 +68,23 @@ class PagingMode(TorchDispatchMode):
             result = _lookups.HANDLERS[func](self._store, self._pager, *args, **kwargs)
             if result is not None:
                 return result
-        stored = [tensor for tensor in tensors_in((args, kwargs)) if self._store.holds(tensor)]
+        tensors = list(tensors_in((args, kwargs)))
+        stored = [tensor for tensor in tensors if self._store.holds(tensor)]
         result = self._outputs.produce(func, args, kwargs, stored)
         if result is not None:
             return result
         if not stored:
-            return func(*args, **kwargs)
+            return self._buffers.run(func, args, kwargs, tensors)
         targets = {
             id(tensor)
-            for index, name in _written_arguments(func)
+            for index, name in _operators.written_arguments(func)
             for tensor in tensors_in(args[index] if index < len(args) else kwargs.get(name))
         }
         read = [tensor for tensor in stored if id(tensor) not in targets]
         written = [tensor for tensor in stored if id(tensor) in targets]
-        listwise = _is_listwise(func)
+        listwise = _operators.is_listwise(func)
         if self._pager.use(read, written, learn=not listwise):
-            return func(*args, **kwargs)
+            return self._buffers.run(func, args, kwargs, tensors)
         if listwise and len(args[0]) > 1:
             return self._one_by_one(func, args, kwargs)
         with self._pager.sweeping(read, written):
@@ -109,29 +107,3 @@ class PagingMode(TorchDispatchMode):
             results += self._run(func, item(index), kwargs) or ()
             ahead -= args[0][index].numel() * args[0][index].itemsize
         return results or None
-
-
-@functools.cache
-def _is_blind(func: OpOverload) -> bool:
-    return func.is_view or torch.Tag.inplace_view in func.tags or func.overloadpacket.__name__ in _BLIND
-
-
-@functools.cache
-def _written_arguments(func: OpOverload) -> tuple[tuple[int, str], ...]:
-    return tuple(
-        (index, argument.name)
-        for index, argument in enumerate(_torch.arguments(func))
-        if argument.alias_info is not None and argument.alias_info.is_write
-    )
-
-
-@functools.cache
-def _is_listwise(func: OpOverload) -> bool:
-    """Whether the operation treats each position of its lists separately, and returns one list or nothing."""
-    name = func.overloadpacket.__name__
-    in_place = name.endswith("_") and name.startswith(("_amp_foreach_", "_fused_adam", "_fused_adagrad", "_fused_sgd"))
-    unsplittable = any(
-        argument.name == "out" or (argument.name == "scalars" and str(argument.type) == "Tensor")
-        for argument in _torch.arguments(func)
-    )
-    return (in_place or name.startswith("_foreach_")) and not unsplittable
