@@ -13,9 +13,10 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from lightning_wse import WSEStrategy
 
-BATCH, LENGTH, VOCABULARY = 4, 256, 8192
+LENGTH, VOCABULARY = 256, 8192
 RUNS = {
     "plain": lambda: "auto",
+    "auto": WSEStrategy,
     "disk": lambda: WSEStrategy(memoryx="disk"),
     "host": lambda: WSEStrategy(memoryx="host"),
     "copy": lambda: WSEStrategy(memoryx="host", transfer="copy"),
@@ -23,13 +24,13 @@ RUNS = {
 
 
 class Llama(L.LightningModule):
-    def __init__(self, layers: int) -> None:
+    def __init__(self, layers: int, hidden: int) -> None:
         super().__init__()
         config = LlamaConfig(
-            hidden_size=1024,
+            hidden_size=hidden,
             num_hidden_layers=layers,
-            intermediate_size=2816,
-            num_attention_heads=16,
+            intermediate_size=hidden * 11 // 4,
+            num_attention_heads=hidden // 64,
             vocab_size=VOCABULARY,
             use_cache=False,
         )
@@ -62,6 +63,8 @@ def main() -> None:
     parser.add_argument("run", choices=RUNS)
     parser.add_argument("--steps", type=int, default=5, help="the first is a warm-up, and is not in the median")
     parser.add_argument("--layers", type=int, default=16)
+    parser.add_argument("--hidden", type=int, default=1024)
+    parser.add_argument("--batch", type=int, default=4)
     parser.add_argument("--accelerator", default="cpu", choices=("cpu", "cuda"))
     options = parser.parse_args()
 
@@ -79,10 +82,10 @@ def main() -> None:
         enable_model_summary=False,
     )
     torch.manual_seed(0)
-    tokens = torch.randint(VOCABULARY, (BATCH * options.steps, LENGTH))
+    tokens = torch.randint(VOCABULARY, (options.batch * options.steps, LENGTH))
     with trainer.init_module():
-        module = Llama(options.layers)
-    trainer.fit(module, DataLoader(tokens, batch_size=BATCH))
+        module = Llama(options.layers, options.hidden)
+    trainer.fit(module, DataLoader(tokens, batch_size=options.batch))
     result = {
         "seconds": statistics.median(clock.seconds[1:]),
         "peak_rss": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,

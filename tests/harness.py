@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import textwrap
 from pathlib import Path
 
 import lightning as L
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -130,6 +132,17 @@ def scratch_mappings(folder, pid="self"):
     pattern = rf"^([0-9a-f]+)-([0-9a-f]+) .* {re.escape(str(folder))}/.*\n(?:.*\n)*?Rss: +(\d+) kB"
     found = re.findall(pattern, Path(f"/proc/{pid}/smaps").read_text(), re.MULTILINE)
     return [(int(start, 16), int(end, 16), int(resident) * 1024) for start, end, resident in found]
+
+
+def reopen_scratch(folder):
+    """A descriptor for each scratch file in turn. They have no names."""
+    for start, end, _ in scratch_mappings(folder):
+        try:
+            descriptor = os.open(f"/proc/self/map_files/{start:x}-{end:x}", os.O_RDWR)
+        except PermissionError:
+            pytest.skip("reopening a scratch file needs root")
+        yield descriptor
+        os.close(descriptor)
 
 
 def resident_bytes(folder):

@@ -23,7 +23,7 @@ from lightning_wse.plugin._lightning import EmptyInit
 from lightning_wse.plugin._options import check_choice
 from lightning_wse.plugin._precision import precision_for
 from lightning_wse.plugin._summary import summarize
-from lightning_wse.streaming._engine import Engine
+from lightning_wse.streaming._engine import Engine, names_on_meta
 from lightning_wse.streaming._sizes import parse_size
 
 
@@ -174,7 +174,9 @@ class WSEStrategy(SingleDeviceStrategy):
             if self._started_engine is not None:
                 self._started_engine.stop()
         finally:
-            super().teardown()
+            # Lightning's attempt to move a meta model would bury the error that refused it.
+            if self.lightning_module is None or not names_on_meta(self.lightning_module):
+                super().teardown()
 
     def __getstate__(self) -> dict[str, Any]:
         # Mappings and threads belong to this process. A copy starts an engine of its own.

@@ -125,7 +125,7 @@ def _is_usual(tensor: Tensor) -> bool:
     return tensor.is_cpu and is_plain(tensor)
 
 
-def _describe(values: Any) -> Hashable:
+def _describe(values: Any) -> tuple[Any, ...]:
     """Everything about the arguments that can bear on the result's layout."""
     if isinstance(values, Tensor):
         return values.dtype, values.shape, values.stride()

@@ -110,6 +110,7 @@ class Engine:
 
     def move_buffers(self, module: torch.nn.Module) -> None:
         """Put on the device everything of the module's that is not streamed."""
+        _refuse_meta(module)
         streamed = {id(each) for each in module.parameters() if is_plain(each) or torch.nn.parameter.is_lazy(each)}
         streamed |= {id(each.grad) for each in module.parameters() if id(each) in streamed and each.grad is not None}
 
@@ -125,7 +126,6 @@ class Engine:
         """Move the model into MemoryX, and stream it until ``stop``."""
         self.stop()
         parameters = list(module.parameters())
-        _refuse_meta(module)
         placement = place(self.store, self._tier, parameters, Footprint.of(parameters, optimizers), self._host_cap)
         if self._tier == "host" and self._host_cap is not None:
             warnings.warn(
@@ -244,10 +244,13 @@ class Engine:
         }
 
 
+def names_on_meta(module: torch.nn.Module) -> list[str]:
+    return [name for name, tensor in (*module.named_parameters(), *module.named_buffers()) if tensor.is_meta]
+
+
 def _refuse_meta(module: torch.nn.Module) -> None:
-    names = [name for name, parameter in module.named_parameters() if parameter.is_meta]
-    if names:
+    if names := names_on_meta(module):
         raise ValueError(
-            f"{len(names)} parameters, such as {names[0]!r}, are on the meta device and so have no values. Build the "
+            f"{len(names)} tensors, such as {names[0]!r}, are on the meta device and so have no values. Build the "
             "model under `trainer.init_module()` or in `configure_model`: its weights then take no memory either."
         )

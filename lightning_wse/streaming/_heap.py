@@ -3,7 +3,7 @@
 from lightning_wse.streaming import _libc
 from lightning_wse.streaming._sizes import MIB
 
-_SLACK = 256 * MIB
+_SLACK = 128 * MIB
 
 
 class Heap:

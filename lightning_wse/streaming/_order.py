@@ -17,7 +17,7 @@ class Order(Generic[Key]):
         self._window = window
         self._follower: dict[tuple[Key | None, Key | None], tuple[Key, int]] = {}
         self._recent: tuple[Key | None, Key | None] = (None, None)
-        self._frontier = self._recent
+        self._frontier: tuple[Key | None, Key | None] = (None, None)
         self._ahead: deque[tuple[Key, int]] = deque()
 
     @property

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lightning_wse.streaming import _lookups, _operators, _torch
@@ -14,6 +15,9 @@ from lightning_wse.streaming._pager import READ_AHEAD, Pager
 from lightning_wse.streaming._store import Store
 from lightning_wse.streaming._tensors import tensors_in
 from lightning_wse.streaming._torch import OpOverload, TorchDispatchMode
+
+# The operations by which weights are loaded, and which argument each reads.
+_COPY_SOURCES = {torch.ops.aten._to_copy.default: 0, torch.ops.aten.clone.default: 0, torch.ops.aten.copy_.default: 1}
 
 
 class PagingMode(TorchDispatchMode):
@@ -61,7 +65,11 @@ class PagingMode(TorchDispatchMode):
             # A forked DataLoader worker inherits the mode, but not the threads that its locks may be waiting for.
             if types or not isinstance(func, OpOverload) or _operators.is_blind(func) or os.getpid() != self._owner:
                 return func(*args, **kwargs)
-            return self._run(func, args, kwargs)
+            result = self._run(func, args, kwargs)
+            if self._outputs.births and func in _COPY_SOURCES:
+                self._store.page_out(args[_COPY_SOURCES[func]])
+                self._pager.heap.check()
+            return result
 
     def _run(self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if func in _lookups.HANDLERS:

@@ -33,7 +33,7 @@ class Parameters:
         previous, self._entries = self._entries, {}
         with _torch.unobserved():
             for parameter in parameters:
-                self._entries[id(parameter)] = previous.pop(id(parameter), None) or _Entry(parameter, [])
+                self._entries[id(parameter)] = previous.pop(id(parameter), _Entry(parameter, []))
             for entry in previous.values():
                 for hook in entry.hooks:
                     hook.remove()

@@ -13,8 +13,8 @@ from torch import Tensor
 from lightning_wse.streaming import _libc, _machine, _torch
 from lightning_wse.streaming._errors import MemoryXError
 from lightning_wse.streaming._segment import Segment
-from lightning_wse.streaming._sizes import GIB, MIB, format_size, round_up
-from lightning_wse.streaming._tensors import Layout, address_of, as_bytes, is_plain
+from lightning_wse.streaming._sizes import GIB, MIB, format_size
+from lightning_wse.streaming._tensors import Layout, address_of, as_bytes, is_plain, span_of
 
 # Segments outlive their store for as long as a model uses them, and the next store takes them over.
 _every_segment: "weakref.WeakSet[Segment]" = weakref.WeakSet()
@@ -145,15 +145,21 @@ class Store:
 
     def _move_in(self, old: torch.UntypedStorage, views: list[Tensor], copy: Copy) -> None:
         new = self.allocate(old.nbytes())
-        borrowed = old.device.type == "cpu" and not old.resizable()
         for target, source in zip(as_bytes(new).split(32 * MIB), as_bytes(old).split(32 * MIB), strict=True):
             copy(target, source)
-            if borrowed:
-                _page_out(source)
+            self.page_out(source)
         if not _torch.swap_memory(old, new):
             for tensor in views:
                 with torch.inference_mode(tensor.is_inference()):
                     tensor.data = Layout.of(tensor).view(new)
+
+    def page_out(self, source: Tensor) -> None:
+        """Keep a mapped checkpoint from staying resident once read. Unlike a release, this never discards an edit."""
+        if source.is_cpu and is_plain(source) and not source.untyped_storage().resizable() and not self.holds(source):
+            start, end = span_of(source)
+            start -= start % _libc.PAGE
+            with contextlib.suppress(OSError):
+                _libc.advise(start, end - start, _libc.Advice.PAGEOUT)
 
     def release(self, start: int = 0, end: int = 2**64) -> None:
         """Drop an address range from memory. Safe at any moment, since the files keep the data."""
@@ -178,10 +184,3 @@ def lack_of_room(problem: str, folder: Path | None) -> MemoryXError:
 
 def _start(segment: Segment) -> int:
     return segment.start
-
-
-def _page_out(source: Tensor) -> None:
-    """Keep a mapped checkpoint from staying resident once read. Unlike a release, this never discards an edit."""
-    start = source.data_ptr() - source.data_ptr() % _libc.PAGE
-    with contextlib.suppress(OSError):
-        _libc.advise(start, round_up(source.data_ptr() + source.nbytes - start, _libc.PAGE), _libc.Advice.PAGEOUT)

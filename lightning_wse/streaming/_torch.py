@@ -132,15 +132,15 @@ def replace_function_apply(wrapper: Callable[..., Any]) -> contextlib.AbstractCo
     base: Any = torch.autograd.function._SingleLevelFunction
 
     def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
-        return wrapper(cls, super(base, cls).apply, args, kwargs)  # type: ignore[misc]
+        return wrapper(cls, super(base, cls).apply, args, kwargs)
 
-    return _replace(base, "apply", classmethod(apply))  # type: ignore[arg-type]
+    return _replace(base, "apply", classmethod(apply))
 
 
 @contextlib.contextmanager
 def saved_tensor_hooks(pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> Iterator[None]:
     """Like torch's own, but these step aside for ``torch.func.grad`` and its kin, which refuse any such hooks."""
-    autograd = torch._C._autograd
+    autograd: Any = torch._C._autograd
     if not autograd._saved_tensors_hooks_is_enabled() or autograd._top_saved_tensors_default_hooks(True):
         yield  # The caller's choice stands.
         return
