@@ -34,7 +34,7 @@ model:
       init_args:
         start_factor: 1.0
         end_factor: 0.1
-        total_iters: 240
+        total_iters: 150
 
 data:
   class_path: lightning_wse.data.PydocDataModule
@@ -48,11 +48,11 @@ trainer:
     class_path: lightning_wse.WSEStrategy
     init_args:
       memoryx: disk
-      device_budget: 16MiB
+      device_budget: 16MiB # Less than the 24.5 MiB of state, so that even this small model streams.
   devices: 1
-  max_epochs: 3
-  limit_train_batches: 80 # Each epoch carries on in the text from where the last one stopped.
-  limit_val_batches: 16
+  max_epochs: 5
+  limit_train_batches: 30 # Each epoch carries on in the text from where the last one stopped.
+  limit_val_batches: 8
   gradient_clip_val: 1.0
   num_sanity_val_steps: 0
   log_every_n_steps: 10
