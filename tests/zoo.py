@@ -260,6 +260,7 @@ class SelfEditing(nn.Module):
             self.student.weight.clamp_(-0.12, 0.12)
             self.student.weight[0].mul_(0.5)
             self.student.bias[1] = 0.25
+            torch._foreach_add_([self.teacher.weight], [features(tokens).mean((0, 1))], alpha=0.01)
         x = self.table(tokens)
         return error(self.student(x) + self.teacher(x), tokens)
 

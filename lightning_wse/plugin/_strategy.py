@@ -115,7 +115,7 @@ class WSEStrategy(SingleDeviceStrategy):
             with self._engine.building():
                 self.setup_optimizers(trainer)
         self.setup_precision_plugin()
-        placement = self._engine.start(self.model, self.optimizers if fitting else ())
+        placement = self._engine.start(self.model, self.optimizers if fitting else (), trainer.scaler)
         rank_zero_info(summarize(self._engine, placement, self.accelerator))
 
     def model_to_device(self) -> None:

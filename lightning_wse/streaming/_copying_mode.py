@@ -17,7 +17,7 @@ from lightning_wse.streaming._sender import OwnFunction, Sender
 from lightning_wse.streaming._sizes import format_size
 from lightning_wse.streaming._store import Store
 from lightning_wse.streaming._tensors import map_tensors, tensors_in
-from lightning_wse.streaming._too_large import TooLarge, run_on_host
+from lightning_wse.streaming._too_large import TooLarge, is_in_place, run_on_host
 
 # These need no values, or are about the tensor itself rather than a copy of it.
 _ABOUT_THE_TENSOR = frozenset(
@@ -29,6 +29,8 @@ _ABOUT_THE_TENSOR = frozenset(
 )
 _READ_ON_HOST = frozenset({"item", "tolist", "numpy", "__array__", "__repr__", "__format__"})
 _VIEW_PROPERTIES = frozenset({"T", "mT", "H", "mH", "real", "imag"})
+# These take host and device tensors together. A recurrent layer's batch sizes have to stay on the host.
+_ACROSS_DEVICES = frozenset({"copy_", "to", "type_as", "lstm", "gru", "rnn_tanh", "rnn_relu"})
 
 
 class CopyingMode(TorchFunctionMode):
@@ -44,11 +46,16 @@ class CopyingMode(TorchFunctionMode):
         self._sender = Sender(store, link, cache, parameters)
         self._too_large = TooLarge(store, self._sender, cache.budget)
         self._owner = os.getpid()
+        self._apart = link.device.type != "cpu"  # Whether host and device tensors refuse to mix.
         self._warned = False
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        with _torch.replace_backward(self._backward), _torch.replace_function_apply(self._apply_function):
+        with (
+            _torch.replace_backward(self._backward),
+            _torch.replace_function_apply(self._apply_function),
+            self if self._apart else contextlib.nullcontext(),
+        ):
             yield
 
     @contextlib.contextmanager
@@ -68,9 +75,18 @@ class CopyingMode(TorchFunctionMode):
     def _entered(self) -> contextlib.AbstractContextManager[Any]:
         return self if self.active and not _torch.is_entered(self) else contextlib.nullcontext()
 
-    def _backward(self, run: Callable[[], Any], accumulates: bool) -> Any:
+    def _backward(self, run: Callable[[], Any], inputs: Any, accumulates: bool) -> Any:
         with self._sender.backward(accumulates), self._entered():
-            return run()
+            gradients = run()
+        if not gradients or not self.active:
+            return gradients
+        # The gradient of a weight used in tiles is put together on the heap, from where nothing would send it.
+        return tuple(
+            self._sender.bring_home(gradient)
+            if gradient is not None and isinstance(source, Tensor) and self._is_stored(source)
+            else gradient
+            for source, gradient in zip(inputs, gradients, strict=True)
+        )
 
     def _apply_function(self, cls: type, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if issubclass(cls, OwnFunction) or not self.active or not _torch.is_entered(self):
@@ -83,8 +99,12 @@ class CopyingMode(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
-        if not self.active or name in _ABOUT_THE_TENSOR or os.getpid() != self._owner:
+        if name in _ABOUT_THE_TENSOR or os.getpid() != self._owner:
             return func(*args, **kwargs)
+        if not self.active:
+            return self._outside_step(func, name, args, kwargs)
+        if name == "_cudnn_rnn_flatten_weight":
+            return None  # It would give the copies new memory, and they are gone before the layer runs.
         if name in ("__get__", "__set__"):
             attribute = getattr(func.__self__, "__name__", "")
             if attribute not in _VIEW_PROPERTIES:
@@ -94,6 +114,16 @@ class CopyingMode(TorchFunctionMode):
             self._link.settle()
             return func(*args, **kwargs)
         return self._compute(func, name, args, kwargs)
+
+    def _outside_step(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A hook may combine a weight with a tensor on the device, as in ``weight.grad *= self.mask``."""
+        with _torch.without_function_modes():
+            tensors = [] if name in _ACROSS_DEVICES else list(tensors_in((args, kwargs)))
+            mixed = any(each.device == self._link.device for each in tensors) and any(map(self._store.holds, tensors))
+        if not (self._apart and mixed):
+            return func(*args, **kwargs)
+        with self.switched(True):
+            return func(*args, **kwargs)
 
     def _get(self, func: Any, attribute: str, tensor: Tensor) -> Any:
         if attribute == "grad":
@@ -120,32 +150,52 @@ class CopyingMode(TorchFunctionMode):
     def _compute(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tensors = list(tensors_in((args, kwargs)))
         stored = {id(tensor): tensor for tensor in tensors if self._is_stored(tensor)}
-        if stored:
-            # Clipping and averaging take every weight or gradient in one call.
-            if name.startswith("_foreach_") and all(id(each) in stored or not each.dim() for each in tensors):
+        targets = {id(tensor) for tensor in tensors_in(args[:1])} if is_in_place(name) else set()
+        if not stored:
+            return self._on_device(func, args, kwargs, stored, targets)
+        # Clipping and averaging take every weight or gradient in one call.
+        if name.startswith("_foreach_") and all(id(each) in stored or not each.dim() for each in tensors):
+            return self._on_host(func, name, args, kwargs)
+        if any(self._too_large.covers(tensor) for tensor in stored.values()):
+            if self._too_large.runs_on_host(name, args):
                 return self._on_host(func, name, args, kwargs)
-            if any(self._too_large.covers(tensor) for tensor in stored.values()):
-                if self._too_large.runs_on_host(name, args):
-                    return self._on_host(func, name, args, kwargs)
-                if (result := self._too_large.product_in_tiles(name, args, kwargs)) is not None:
-                    return result
+            if (result := self._too_large.product_in_tiles(name, args, kwargs)) is not None:
+                return result
+        if self._apart and name not in _ACROSS_DEVICES:
+            # What a hook derives from a weight, such as a pruning mask or an average, is left on the host.
+            strays = {id(each): each for each in tensors if id(each) not in stored and each.is_cpu}
+            if targets and targets <= strays.keys():
+                self._link.settle()
+                args, kwargs = map_tensors(Tensor.cpu, (args, kwargs))
+                return func(*args, **kwargs)
+            moved = {
+                key: each.to(self._link.device) for key, each in strays.items() if each.dim() and key not in targets
+            }
+            args, kwargs = map_tensors(lambda tensor: moved.get(id(tensor), tensor), (args, kwargs))
+        return self._on_device(func, args, kwargs, stored, targets)
+
+    def _on_device(
+        self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], stored: dict[int, Tensor], targets: set[int]
+    ) -> Any:
+        """Run on copies of the ``stored`` arguments, and carry any edit of a copy back to MemoryX."""
         sent = {key: self._send(tensor) for key, tensor in stored.items()}
+        with _torch.without_function_modes():
+            copies = sent | {id(each): each for each in tensors_in((args, kwargs)) if self._cache.origin(each)}
+            versions = [_torch.version(copy) for copy in copies.values()]
         if sent:
             args, kwargs = map_tensors(lambda tensor: sent.get(id(tensor), tensor), (args, kwargs))
-        with _torch.without_function_modes():
-            copies = [*sent.values(), *(tensor for tensor in tensors if self._cache.origin(tensor))]
-            versions = [_torch.version(copy) for copy in copies]
         result = func(*args, **kwargs)
         with _torch.without_function_modes():
-            for copy, version in zip(copies, versions, strict=True):
-                if _torch.version(copy) != version:
+            for (key, copy), version in zip(copies.items(), versions, strict=True):
+                # Operations over lists do not always count their edits.
+                if (key in targets or _torch.version(copy) != version) and self._cache.origin(copy):
                     self._cache.write_back(copy)
         # In-place operations return the tensor that they were given.
         return next((stored[key] for key, copy in sent.items() if copy is result), result)
 
     def _on_host(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._link.settle()
-        if name.endswith("_") and name != "__getitem__":
+        if is_in_place(name):
             self._cache.clear()
         return run_on_host(self._store, self._sender.device, func, args, kwargs)
 

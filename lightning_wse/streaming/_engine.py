@@ -1,7 +1,6 @@
 """Joins the parts of weight streaming around one model and its optimizers."""
 
 import contextlib
-import functools
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -122,7 +121,9 @@ class Engine:
 
         _torch.apply_to_tensors(module, move)
 
-    def start(self, module: torch.nn.Module, optimizers: Sequence[Optimizer] = ()) -> Placement:
+    def start(
+        self, module: torch.nn.Module, optimizers: Sequence[Optimizer] = (), scaler: torch.amp.GradScaler | None = None
+    ) -> Placement:
         """Move the model into MemoryX, and stream it until ``stop``."""
         self.stop()
         parameters = list(module.parameters())
@@ -141,9 +142,14 @@ class Engine:
         if self.store.on_disk:
             self._run.enter_context(self._paging.watching())
         if self._link is not None and self._copying is not None:
+            if scaler is not None:
+                _torch.keep_scale_on_host(scaler)
+            if _torch.is_compiled(module):
+                warnings.warn("torch.compile has no effect while weights are copied to the device.", stacklevel=2)
+            self._run.enter_context(torch.compiler.set_stance("force_eager"))
             self._run.callback(self._link.close)
             self._run.enter_context(self._copying.installed())
-            self._run.enter_context(copying_for_forward_calls(self.store, self._copying))
+            self._run.enter_context(copying_for_forward_calls(self.store, self._copying, self.device))
         self.refresh()
         for optimizer in optimizers:
             self.manage(optimizer)
@@ -199,7 +205,15 @@ class Engine:
         self._optimizers.append(optimizer)
         self.adopt_state(optimizer)
         update = self._piecewise_step(optimizer) if steps_in_pieces(optimizer) else self._whole_step(optimizer)
-        self._run.enter_context(_torch.replace_step(optimizer, functools.partial(self.on_host, update, births=True)))
+
+        def step(*args: Any, **kwargs: Any) -> Any:
+            # A GradScaler leaves these on the device, and a fused CPU kernel would read them without a check.
+            for name in ("grad_scale", "found_inf"):
+                if isinstance(value := getattr(optimizer, name, None), Tensor):
+                    setattr(optimizer, name, value.cpu())
+            return self.on_host(update, *args, births=True, **kwargs)
+
+        self._run.enter_context(_torch.replace_step(optimizer, step))
 
     def adopt_state(self, optimizer: Optimizer) -> None:
         adopt_state(optimizer, optimizer.state, self.store, self._pager)

@@ -43,7 +43,8 @@ class _Lane:
             if self._stream is None:
                 self._open()
             queued.wait(self._stream)
-            with self._backend.stream(self._stream):
+            # The caller may have made these tensors in inference mode, which is per thread.
+            with self._backend.stream(self._stream), torch.inference_mode():
                 transfer(*tensors)
         finally:
             tensors.clear()  # Whoever waits for the future counts on this memory being free.

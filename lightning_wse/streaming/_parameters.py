@@ -102,7 +102,9 @@ class Parameters:
 
 
 def _run_hook(
-    hook: Callable[[Tensor], Tensor | None], bring_home: Callable[[Tensor], Tensor], gradient: Tensor
+    hook: Callable[[Tensor | None], Tensor | None], bring_home: Callable[[Tensor], Tensor], gradient: Tensor | None
 ) -> Tensor | None:
+    # The gradient of a weight used in tiles is put together on the heap, from where nothing would send it.
+    gradient = None if gradient is None else bring_home(gradient)
     result = hook(gradient)
-    return None if result is None else bring_home(result)
+    return gradient if result is None else bring_home(result)

@@ -34,7 +34,8 @@ class Sender:
                 return _Use.apply(self._anchor(source), lambda: self._copy_of(source))
             with torch.inference_mode(False):
                 # Some kernels are chosen by this flag, even where no gradient is taken.
-                return self._copy_of(source).requires_grad_(source.requires_grad)
+                # A view, because autocast would otherwise keep its cast of every weight until the context ends.
+                return self._copy_of(source)[...].requires_grad_(source.requires_grad)
 
     def _copy_of(self, source: Tensor) -> Tensor:
         return Layout.of(source)._replace(offset=0).view(self._cache.fetch(source))

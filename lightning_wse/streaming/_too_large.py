@@ -19,6 +19,10 @@ _SELECTIONS = frozenset(
 _EDITS = frozenset({"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__"})
 
 
+def is_in_place(name: str) -> bool:
+    return name in _EDITS or (name.endswith("_") and not name.endswith("__"))
+
+
 class TooLarge:
     def __init__(self, store: Store, sender: Sender, budget: int) -> None:
         self._store = store
@@ -32,8 +36,7 @@ class TooLarge:
     def runs_on_host(self, name: str, args: tuple[Any, ...]) -> bool:
         if name == "embedding":
             return True
-        in_place = name in _EDITS or (name.endswith("_") and not name.endswith("__"))
-        return (in_place or name in _SELECTIONS) and bool(args) and self.covers(args[0])
+        return (is_in_place(name) or name in _SELECTIONS) and bool(args) and self.covers(args[0])
 
     def product_in_tiles(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
         """A linear layer, a few output features at a time. None for any other operation."""
@@ -43,14 +46,16 @@ class TooLarge:
         if name == "linear":
             bias = args[2] if len(args) > 2 else kwargs.get("bias")
         elif name in ("matmul", "__matmul__", "mm") and not kwargs:
-            weight = weight.t()
+            with _torch.outside_transforms():
+                weight = weight.t()
         else:
             return None
         if not weight.is_contiguous():
             return None
         inputs, bias = map_tensors(self._on_device, (inputs, bias))
         height = max(1, self._budget // 2 // (weight.shape[1] * weight.itemsize))
-        tiles = weight.split(height)
+        with _torch.outside_transforms():  # Inside ``torch.func``, a view is a wrapper with no memory to send.
+            tiles = weight.split(height)
         biases = [None] * len(tiles) if bias is None else bias.split(height)
         pairs = zip(tiles, biases, strict=True)
         return torch.cat([functional.linear(inputs, self._sender.send(tile), part) for tile, part in pairs], dim=-1)

@@ -12,8 +12,9 @@ from torch._ops import OpOverload
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
-__all__ = ["OpOverload", "TorchDispatchMode"]
+__all__ = ["OpOverload", "TorchDispatchMode", "tree_map_only"]
 
 
 class unobserved:
@@ -77,6 +78,18 @@ def apply_to_tensors(module: torch.nn.Module, function: Callable[[Tensor], Tenso
     module._apply(function)
 
 
+def is_compiled(model: torch.nn.Module) -> bool:
+    """By ``Module.compile``, by wrapping, or as Lightning compiles its modules."""
+    marks = ("_compiled_call_impl", "dynamo_ctx", "_compiler_ctx")
+    return any(vars(module).get(mark) is not None for module in model.modules() for mark in marks)
+
+
+def keep_scale_on_host(scaler: torch.amp.GradScaler) -> None:
+    """A scaler sends its scale to the gradients' device without waiting, so the host would read it too early."""
+    if scaler.is_enabled() and scaler._scale is None:
+        scaler._lazy_init_scale_growth_tracker(torch.device("cpu"))
+
+
 def arguments(operation: OpOverload) -> list[Any]:
     return list(operation._schema.arguments)
 
@@ -114,7 +127,7 @@ def replace_step(optimizer: Optimizer, step: Callable[..., Any]) -> Iterator[Non
 
 
 def replace_backward(wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
-    """Send every backward pass through ``wrapper(run, accumulates)``.
+    """Send every backward pass through ``wrapper(run, inputs, accumulates)``.
 
     torch switches a function mode off for the whole of a call that it handles, and ``backward`` is one such call.
     """
@@ -122,9 +135,19 @@ def replace_backward(wrapper: Callable[..., Any]) -> contextlib.AbstractContextM
 
     def run(outputs: Any, gradients: Any, retain: bool, create_graph: bool, inputs: Any, *rest: Any, **kw: Any) -> Any:
         call = functools.partial(original, outputs, gradients, retain, create_graph, inputs, *rest, **kw)
-        return wrapper(call, bool(kw.get("accumulate_grad")) and not create_graph and not inputs)
+        return wrapper(call, inputs, bool(kw.get("accumulate_grad")) and not create_graph and not inputs)
 
     return _replace(torch.autograd, "_engine_run_backward", run)
+
+
+def replace_module_call(wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+    """Send every call of a module through ``wrapper(module, call, args, kwargs)``. Global hooks miss the keywords."""
+    original = torch.nn.Module._call_impl
+
+    def call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(module, functools.partial(original, module), args, kwargs)
+
+    return _replace(torch.nn.Module, "_call_impl", call)
 
 
 def replace_function_apply(wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:

@@ -178,6 +178,19 @@ def test_a_forward_pass_from_a_callback_gets_its_weights_sent():
 
 
 @pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("model", ["self-editing", "encoder", "recurrent"])
+def test_prediction_in_inference_mode_matches(model, path):
+    def run(each):
+        torch.manual_seed(0)
+        module = EvaluatedTask(MODELS[model])
+        return make_trainer(each).predict(module, batches(2)), module.state_dict()
+
+    # torch's fused encoder kernel steps aside for the copying path.
+    tolerance = {} if model == "encoder" and "copy" in path else {"rtol": 0, "atol": 0}
+    torch.testing.assert_close(run(path), run("plain"), **tolerance)
+
+
+@pytest.mark.parametrize("path", PATHS)
 def test_weights_can_be_unfrozen_and_edited_between_steps(path):
     class Thaw(L.Callback):
         def on_train_batch_start(self, trainer, module, batch, index):

@@ -1,5 +1,6 @@
 """The hazards of tensors whose storage is a mapped file."""
 
+import contextlib
 import copy
 import gc
 import io
@@ -230,14 +231,16 @@ def test_a_model_first_seen_in_inference_mode_can_train(path):
     assert_same(run(path), run("plain"))
 
 
-@pytest.mark.parametrize("path", ["host", "disk"])
+@pytest.mark.parametrize("path", PATHS)
 def test_a_compiled_model_gives_the_same_weights(path):
     def build():
         task = Task(Matrices)
         task.model.compile(backend="aot_eager", fullgraph=True)
         return task
 
-    assert_same(train(path, build), train("plain", build))
+    with pytest.warns(UserWarning, match="compile has no effect") if "copy" in path else contextlib.nullcontext():
+        streamed = train(path, build)
+    assert_same(streamed, train("plain", build))
 
 
 class ReadsWeights(torch.utils.data.Dataset):
