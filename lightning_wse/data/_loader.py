@@ -77,6 +77,11 @@ class BatchLoader:
         return {"version": 1, "samples_streamed": self._samples_streamed, "dataset": dict(self._identity)}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        if state_dict.get("version", 1) != 1:
+            raise ValueError(
+                f"The checkpoint's data position has format version {state_dict['version']}, and this release reads "
+                "version 1. Upgrade lightning-wse."
+            )
         saved = state_dict.get("dataset")
         if saved == self._identity:
             self._samples_streamed = state_dict["samples_streamed"]
