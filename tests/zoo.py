@@ -211,6 +211,55 @@ class CustomFunction(nn.Module):
         return error(x, tokens)
 
 
+class _Adjoint(torch.autograd.Function):
+    """Computes again in backward, and asks for the gradients of the weights that it was handed."""
+
+    @staticmethod
+    def forward(ctx, block, x, *weights):
+        ctx.block = block
+        ctx.save_for_backward(x, *weights)
+        return block(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, *weights = ctx.saved_tensors
+        with torch.enable_grad():
+            x = x.detach().requires_grad_()
+            return None, *torch.autograd.grad(ctx.block(x), (x, *weights), gradient, allow_unused=True)
+
+
+class Adjoint(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.block = nn.Sequential(nn.Linear(WIDTH, 99), nn.Tanh(), nn.Linear(99, WIDTH))
+
+    def forward(self, tokens):
+        return error(_Adjoint.apply(self.block, features(tokens), *self.block.parameters()), tokens)
+
+
+class Siamese(MLP):
+    def forward(self, tokens):
+        return sum(MLP.forward(self, tokens.roll(shift, 1)) * shift for shift in (1, 2, 3))
+
+
+class Binarized(nn.Module):
+    """Swaps a weight's data around its use, and keeps running statistics in frozen parameters."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = (nn.Conv1d(LENGTH, LENGTH, 3, padding=1, bias=False) for _ in range(2))
+        self.mean = nn.Parameter(torch.zeros(LENGTH), requires_grad=False)
+        self.variance = nn.Parameter(torch.ones(LENGTH), requires_grad=False)
+
+    def forward(self, tokens):
+        x = F.batch_norm(self.first(features(tokens)), self.mean, self.variance, training=self.training)
+        full = self.second.weight.data
+        self.second.weight.data = full.sign() / 7
+        x = self.second(x)
+        self.second.weight.data = full
+        return error(x, tokens)
+
+
 class OddLayouts(nn.Module):
     def __init__(self):
         super().__init__()
@@ -290,6 +339,9 @@ MODELS = {
     "jacobian": Jacobian,
     "recomputing": Recomputing,
     "custom-function": CustomFunction,
+    "adjoint": Adjoint,
+    "siamese": Siamese,
+    "binarized": Binarized,
     "odd-layouts": OddLayouts,
     "parametrized": Parametrized,
     "self-editing": SelfEditing,

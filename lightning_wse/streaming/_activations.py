@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import warnings
 import weakref
 from collections import OrderedDict
 from concurrent.futures import Future
@@ -14,19 +15,22 @@ from lightning_wse.streaming._device_cache import DeviceCache, Origin
 from lightning_wse.streaming._link import Link
 from lightning_wse.streaming._meter import Meter
 from lightning_wse.streaming._pager import READ_AHEAD, Pager
-from lightning_wse.streaming._sizes import KIB
+from lightning_wse.streaming._sizes import KIB, MIB, format_size
 from lightning_wse.streaming._store import Store
 from lightning_wse.streaming._tensors import Layout, as_bytes, is_plain
 
 # Moving anything smaller costs more memory in bookkeeping than it frees.
 _SMALLEST = 1 * KIB
+# More than the temporaries of one layer.
+_MANY_HELD, _MUCH_HELD = 32, 64 * MIB
 
 
 class _Saved:
     """One saved tensor. It is in ``tensor``, or else ``layout`` finds it in ``origin`` or in ``stash``."""
 
-    __slots__ = ("__weakref__", "layout", "origin", "stash", "tensor", "version")
+    __slots__ = ("__weakref__", "is_whole", "layout", "origin", "stash", "tensor", "version")
     layout: Layout
+    is_whole: bool
 
     def __init__(self, tensor: Tensor | None, version: int) -> None:
         self.tensor = tensor
@@ -38,7 +42,8 @@ class _Saved:
 class _Stash:
     """One storage, which several saved tensors may view."""
 
-    def __init__(self, storage: torch.UntypedStorage) -> None:
+    def __init__(self, storage: torch.UntypedStorage, is_computed: bool) -> None:
+        self.is_computed = is_computed  # Not a buffer or a batch, which the user is expected to hold.
         self.storage: torch.UntypedStorage | None = storage
         self.nbytes = storage.nbytes()
         self.views: weakref.WeakSet[_Saved] = weakref.WeakSet()
@@ -73,6 +78,7 @@ class Activations:
         self._resident: OrderedDict[int, weakref.ref[_Stash]] = OrderedDict()  # Oldest first: backward needs it last.
         self._resident_bytes = Meter()
         self._last_moved: weakref.ref[_Stash] | None = None
+        self._warned = False
         self._lock = threading.RLock()
 
     def saving(self) -> contextlib.AbstractContextManager[None]:
@@ -86,30 +92,42 @@ class Activations:
             if self._cache is not None and (origin := self._cache.origin(tensor)):
                 saved = _Saved(None, _torch.version(origin.source))
                 saved.origin, saved.layout = origin, Layout.of(tensor)
+                saved.is_whole = saved.layout == Layout.of(origin.alias)._replace(offset=0)
                 return saved
+            if isinstance(tensor, torch.nn.Parameter):
+                return _Saved(tensor, _torch.version(tensor))  # Itself, so that backward follows ``.data = ...``.
             saved = _Saved(tensor.detach(), _torch.version(tensor))
             storage = tensor.untyped_storage()
             if tensor.device == self._device and storage.nbytes() >= _SMALLEST and not self._store.holds(tensor):
-                self._track(saved, storage)
+                self._track(saved, storage, is_computed=not tensor.is_leaf)
             return saved
 
-    def _track(self, saved: _Saved, storage: torch.UntypedStorage) -> None:
+    def _track(self, saved: _Saved, storage: torch.UntypedStorage, is_computed: bool) -> None:
         stash = self._by_storage.get(id(storage))
         if stash is None:
             self._review()
-            stash = self._by_storage[id(storage)] = _Stash(storage)
+            stash = self._by_storage[id(storage)] = _Stash(storage, is_computed)
             self._shared.append(weakref.ref(stash))
         stash.views.add(saved)
         saved.stash = stash
 
     def _review(self) -> None:
         shared, self._shared = self._shared, []
+        held = []
         for reference in shared:
             stash = reference()
             if stash is not None and stash.is_ours_alone:
                 self._admit(stash)
             elif stash is not None:
                 self._shared.append(reference)
+                held += [stash.nbytes] * stash.is_computed
+        if len(held) > _MANY_HELD and sum(held) > max(self._budget, _MUCH_HELD) and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"At least {format_size(sum(held))} of activations cannot move to MemoryX, because the model still "
+                "holds them. In a transformers model, set use_cache=False for training.",
+                stacklevel=2,
+            )
 
     def _admit(self, stash: _Stash) -> None:
         if stash.nbytes > self._budget:
@@ -162,6 +180,9 @@ class Activations:
             if saved.origin is not None:
                 assert self._cache is not None
                 _check_version(saved.origin.source, saved.version)
+                source = saved.origin.source
+                if saved.is_whole and isinstance(source, torch.nn.Parameter):
+                    return Layout.of(source)._replace(offset=0).view(self._cache.fetch(source))
                 return saved.layout.view(self._cache.fetch(saved.origin.current()))
             assert saved.stash is not None
             storage = self._bring_back(saved.stash)

@@ -21,7 +21,7 @@ def adopting_new_parameters(store: Store, pager: Pager) -> Iterator[None]:
     def adopt(module: torch.nn.Module, name: str, parameter: Tensor) -> None:
         # A forked worker shares the scratch files but not their bookkeeping.
         if os.getpid() == owner:
-            store.adopt([parameter], pager.copy)
+            store.adopt([parameter], pager.copy, loading=True)
 
     with torch.nn.modules.module.register_module_parameter_registration_hook(adopt), _serial_loading():
         yield

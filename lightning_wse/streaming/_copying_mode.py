@@ -27,7 +27,10 @@ _ABOUT_THE_TENSOR = frozenset(
     share_memory_ set_ backward grad __deepcopy__ __reduce_ex__ __setstate__ __dir__ __delete__
     _has_compatible_shallow_copy_type""".split()  # noqa: SIM905
 )
-_READ_ON_HOST = frozenset({"item", "tolist", "numpy", "__array__", "__repr__", "__format__"})
+_WRITABLE_READS = frozenset({"numpy", "__array__"})
+_READ_ON_HOST = _WRITABLE_READS | {"item", "tolist", "__repr__", "__format__"}
+# These update running statistics without counting the edit.
+_NORMS = frozenset({"batch_norm", "native_batch_norm", "instance_norm"})
 _VIEW_PROPERTIES = frozenset({"T", "mT", "H", "mH", "real", "imag"})
 # These take host and device tensors together. A recurrent layer's batch sizes have to stay on the host.
 _ACROSS_DEVICES = frozenset({"copy_", "to", "type_as", "lstm", "gru", "rnn_tanh", "rnn_relu"})
@@ -36,14 +39,14 @@ _ACROSS_DEVICES = frozenset({"copy_", "to", "type_as", "lstm", "gru", "rnn_tanh"
 class CopyingMode(TorchFunctionMode):
     """Sits above autograd and autocast, which must both see device tensors."""
 
-    def __init__(self, store: Store, link: Link, cache: DeviceCache, parameters: Parameters) -> None:
+    def __init__(self, store: Store, link: Link, cache: DeviceCache, parameters: Parameters, sender: Sender) -> None:
         super().__init__()
         self.active = False
         self._store = store
         self._link = link
         self._cache = cache
         self._parameters = parameters
-        self._sender = Sender(store, link, cache, parameters)
+        self._sender = sender
         self._too_large = TooLarge(store, self._sender, cache.budget)
         self._owner = os.getpid()
         self._apart = link.device.type != "cpu"  # Whether host and device tensors refuse to mix.
@@ -75,18 +78,21 @@ class CopyingMode(TorchFunctionMode):
     def _entered(self) -> contextlib.AbstractContextManager[Any]:
         return self if self.active and not _torch.is_entered(self) else contextlib.nullcontext()
 
-    def _backward(self, run: Callable[[], Any], inputs: Any, accumulates: bool) -> Any:
+    def _backward(self, run: Callable[[Any], Any], outputs: Any, inputs: Any, accumulates: bool) -> Any:
+        # A custom Function was handed copies, and may ask for their gradients after computing with the weights again.
+        sources = tuple(map(self._sender.source_of, inputs))
         with self._sender.backward(accumulates), self._entered():
-            gradients = run()
+            gradients = run(sources)
         if not gradients or not self.active:
             return gradients
+        return tuple(map(self._gradient_for, inputs, sources, gradients))
+
+    def _gradient_for(self, asked: Any, source: Any, gradient: Tensor | None) -> Tensor | None:
+        if gradient is None or not (isinstance(source, Tensor) and self._is_stored(source)):
+            return gradient
         # The gradient of a weight used in tiles is put together on the heap, from where nothing would send it.
-        return tuple(
-            self._sender.bring_home(gradient)
-            if gradient is not None and isinstance(source, Tensor) and self._is_stored(source)
-            else gradient
-            for source, gradient in zip(inputs, gradients, strict=True)
-        )
+        gradient = self._sender.bring_home(gradient)
+        return gradient if asked is source else self._send(gradient)
 
     def _apply_function(self, cls: type, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if issubclass(cls, OwnFunction) or not self.active or not _torch.is_entered(self):
@@ -112,6 +118,8 @@ class CopyingMode(TorchFunctionMode):
             name = attribute
         if name in _READ_ON_HOST:
             self._link.settle()
+            if name in _WRITABLE_READS and self._is_stored(args[0]):
+                self._cache.clear()
             return func(*args, **kwargs)
         return self._compute(func, name, args, kwargs)
 
@@ -188,8 +196,10 @@ class CopyingMode(TorchFunctionMode):
         with _torch.without_function_modes():
             for (key, copy), version in zip(copies.items(), versions, strict=True):
                 # Operations over lists do not always count their edits.
-                if (key in targets or _torch.version(copy) != version) and self._cache.origin(copy):
-                    self._cache.write_back(copy)
+                counts = key in targets or _torch.version(copy) != version
+                silent = getattr(func, "__name__", "") in _NORMS and copy.dim() == 1 and not copy.requires_grad
+                if (counts or silent) and self._cache.origin(copy):
+                    self._cache.write_back(copy, counts)
         # In-place operations return the tensor that they were given.
         return next((stored[key] for key, copy in sent.items() if copy is result), result)
 

@@ -130,8 +130,8 @@ class DeviceCache:
         """Where ``tensor`` came from, if it is a device copy or a view of one."""
         return self._origins.get(tensor.untyped_storage()) if is_plain(tensor) else None
 
-    def write_back(self, edited: Tensor) -> None:
-        """Carry an in-place edit of a device copy over to MemoryX."""
+    def write_back(self, edited: Tensor, counts: bool) -> None:
+        """Carry an in-place edit of a device copy over to MemoryX. Autograd hears of it if it ``counts``."""
         storage = edited.untyped_storage()
         origin = self._origins[storage]
         start, end = span_of(origin.alias)
@@ -144,7 +144,7 @@ class DeviceCache:
             first, last = (address - storage.data_ptr() for address in span_of(edited))
             home = as_bytes(origin.alias.untyped_storage())[start - origin.alias.untyped_storage().data_ptr() :]
             self._link.wait(self._link.download(as_bytes(storage)[first:last], home[first:last]))
-            if not origin.source.is_inference():
+            if counts and not origin.source.is_inference():
                 torch.autograd.graph.increment_version(origin.source)
 
     def clear(self) -> None:

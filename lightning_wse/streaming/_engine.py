@@ -20,13 +20,16 @@ from lightning_wse.streaming._device_cache import DeviceCache
 from lightning_wse.streaming._errors import MemoryXError
 from lightning_wse.streaming._footprint import Footprint
 from lightning_wse.streaming._forward_calls import copying_for_forward_calls
+from lightning_wse.streaming._interrupts import Interrupts
 from lightning_wse.streaming._link import Link
 from lightning_wse.streaming._meter import Meter
 from lightning_wse.streaming._optimizer import PiecewiseUpdate, adopt_state, steps_in_pieces
 from lightning_wse.streaming._pager import Pager, suits_huge_pages
 from lightning_wse.streaming._paging_mode import PagingMode
 from lightning_wse.streaming._parameters import Parameters
+from lightning_wse.streaming._partial_sums import summing_in_store
 from lightning_wse.streaming._placement import Placement, Tier, place
+from lightning_wse.streaming._sender import Sender
 from lightning_wse.streaming._sizes import MIB
 from lightning_wse.streaming._store import Store
 from lightning_wse.streaming._tensors import is_plain
@@ -73,16 +76,18 @@ class Engine:
         self._buffers = Buffers(window + _WORKING_SET)
         self._paging = PagingMode(self.store, self._pager, self._buffers)
 
-        self._link = Link(device, self._pager, self._meter, self.budget // 8) if self.copies else None
+        self._link = Link(device, self._pager, self._meter, self.budget // 16) if self.copies else None
         self._parameters = Parameters(self.store, self._pager, self._link)
         self._copying = cache = None
         if self._link is not None:
             cache = DeviceCache(self.store, self._pager, self._link, self.budget * 3 // 8, self._meter)
-            self._copying = CopyingMode(self.store, self._link, cache, self._parameters)
+            sender = Sender(self.store, self._link, cache, self._parameters, self._meter, self.budget // 16)
+            self._copying = CopyingMode(self.store, self._link, cache, self._parameters, sender)
         self._activations = Activations(self.store, self._pager, self._meter, self.budget // 2, self._link, cache)
 
         self._module: torch.nn.Module | None = None
         self._optimizers: list[Optimizer] = []
+        self._interrupts = Interrupts()
         self._run = contextlib.ExitStack()
 
     @property
@@ -135,12 +140,15 @@ class Engine:
                 stacklevel=2,
             )
         self._module = module
+        self._run.enter_context(self._interrupts.catching())
         self._run.callback(self.store.shrink)
         self._run.callback(self._buffers.clear)
         self._run.callback(self._pager.close)
         self._run.callback(self._parameters.refresh, ())
         if self.store.on_disk:
             self._run.enter_context(self._paging.watching())
+        if self.store.on_disk and not self.copies:
+            self._run.enter_context(_torch.replace_backward(self._backward_in_place))
         if self._link is not None and self._copying is not None:
             if scaler is not None:
                 _torch.keep_scale_on_host(scaler)
@@ -156,6 +164,10 @@ class Engine:
         self._pager.heap.trim()
         return placement
 
+    def _backward_in_place(self, run: Callable[[Any], Any], outputs: Any, inputs: Any, accumulates: bool) -> Any:
+        with summing_in_store(outputs if accumulates else (), self.store, self._pager):
+            return run(inputs)
+
     def stop(self) -> None:
         """Undo every hook and end every thread. The tensors stay where they are, and stay usable."""
         self._module, self._optimizers = None, []
@@ -164,6 +176,7 @@ class Engine:
     def refresh(self) -> None:
         """Take back the weights and gradients that user code has moved out, and take in new ones."""
         if self._module is not None:
+            self._interrupts.raise_missed()
             self._parameters.refresh(self._module.parameters())
             self._pager.release_strays()
 

@@ -43,7 +43,7 @@ class Parameters:
             for parameter, hooks in self._entries.values():
                 if self._store.holds(parameter):
                     self._pager.weights.add(parameter.untyped_storage().data_ptr())
-                    self._keep_gradient(parameter)
+                    self._keep_gradient(parameter, may_be_shared=True)
                     self._watch(parameter, hooks)
 
     def take_back(self, tensor: Tensor) -> bool:
@@ -67,11 +67,15 @@ class Parameters:
         if gradient is not None and self._link is not None:
             self._link.settle()
 
-    def _keep_gradient(self, parameter: Tensor) -> None:
+    def _keep_gradient(self, parameter: Tensor, may_be_shared: bool = False) -> None:
         with _torch.unobserved():
             gradient = parameter.grad if parameter.is_leaf else None
             # One that is part of a graph has to stay the tensor that autograd made.
             if gradient is None or gradient.requires_grad or self._store.holds(gradient) or not is_plain(gradient):
+                return
+            # A gradient that the user assigned may view a flat buffer, which has to move with it.
+            if may_be_shared or gradient.untyped_storage().nbytes() != gradient.nbytes:
+                self._store.adopt([gradient], self._pager.copy)
                 return
             with torch.inference_mode(False), torch.no_grad():
                 home = self._store.empty(Layout.like(gradient))

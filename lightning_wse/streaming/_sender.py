@@ -1,6 +1,7 @@
 """Puts the trip to the device, and the gradient's trip back, into the autograd graph."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,19 +11,35 @@ from torch import Tensor
 from lightning_wse.streaming import _torch
 from lightning_wse.streaming._device_cache import DeviceCache
 from lightning_wse.streaming._link import Link
+from lightning_wse.streaming._meter import Meter
 from lightning_wse.streaming._parameters import Parameters
 from lightning_wse.streaming._store import Store
 from lightning_wse.streaming._tensors import Layout, flatten, is_dense, is_plain
 
 
+@dataclasses.dataclass
+class _Uses:
+    """The uses of one MemoryX tensor in a graph, and where the sum of their gradients is growing."""
+
+    source: Tensor
+    sender: "Sender"
+    count: int = 0
+    bytes_on_device: int | None = None  # None until the first gradient arrives.
+    sum_at_home: Tensor | None = None
+
+
 class Sender:
-    def __init__(self, store: Store, link: Link, cache: DeviceCache, parameters: Parameters) -> None:
+    def __init__(
+        self, store: Store, link: Link, cache: DeviceCache, parameters: Parameters, meter: Meter, sums_budget: int
+    ) -> None:
         self.device = link.device
         self._store = store
         self._link = link
         self._cache = cache
         self._parameters = parameters
-        self._anchors: dict[int, Tensor] = {}
+        self._meter = meter
+        self._room_for_sums = sums_budget
+        self._anchors: dict[int, tuple[Tensor, _Uses]] = {}
         self._accumulating = False
 
     def send(self, source: Tensor) -> Tensor:
@@ -31,7 +48,7 @@ class Sender:
             if not isinstance(source, torch.nn.Parameter):
                 self._link.settle()  # It may be a gradient that is still on its way.
             if source.requires_grad and torch.is_grad_enabled():
-                return _Use.apply(self._anchor(source), lambda: self._copy_of(source))
+                return _Use.apply(*self._anchor(source), lambda: self._copy_of(source))
             with torch.inference_mode(False):
                 # Some kernels are chosen by this flag, even where no gradient is taken.
                 # A view, because autocast would otherwise keep its cast of every weight until the context ends.
@@ -40,14 +57,53 @@ class Sender:
     def _copy_of(self, source: Tensor) -> Tensor:
         return Layout.of(source)._replace(offset=0).view(self._cache.fetch(source))
 
-    def _anchor(self, source: Tensor) -> Tensor:
-        if not source.is_leaf:
-            return _Anchor.apply(source, self)
-        # One for all uses of a weight, so that their gradients are summed on the device as in a plain run.
-        anchor = self._anchors.get(id(source))
-        if anchor is None or (anchor.shape, anchor.dtype) != (source.shape, source.dtype):
-            anchor = self._anchors[id(source)] = _Anchor.apply(source, self)
-        return anchor
+    def _anchor(self, source: Tensor) -> tuple[Tensor, _Uses]:
+        # One for all uses of a weight, so that their gradients are summed in the order of a plain run.
+        found = self._anchors.get(id(source))
+        if found is None or (found[0].shape, found[0].dtype) != (source.shape, source.dtype):
+            uses = _Uses(source, self)
+            found = _Anchor.apply(source, uses), uses
+            if source.is_leaf:
+                self._anchors[id(source)] = found
+        found[1].count += 1
+        return found
+
+    def source_of(self, value: Any) -> Any:
+        """The MemoryX tensor that ``value`` stands for in autograd, or else ``value``."""
+        uses = getattr(getattr(value, "grad_fn", None), "uses", None)
+        return uses.source if isinstance(uses, _Uses) else value
+
+    def collect(self, uses: _Uses, term: Tensor) -> Tensor | None:
+        """One use's gradient, for autograd to sum on the device; or None, if there is no room and MemoryX sums it."""
+        with _torch.without_function_modes():
+            if uses.bytes_on_device is None:
+                uses.bytes_on_device = 0
+                if uses.count == 1 or not (self._accumulating and is_plain(term)):
+                    return term
+                if term.nbytes <= self._room_for_sums:
+                    uses.bytes_on_device = term.nbytes
+                    self._count_sum(term.nbytes)
+                    return term
+                uses.sum_at_home = self._store.empty(Layout.like(uses.source)._replace(dtype=term.dtype))
+                self._download(term, uses.sum_at_home, add=False)
+            elif uses.sum_at_home is None:
+                return term
+            else:
+                self._download(term.to_dense(), uses.sum_at_home, add=True)
+            return None
+
+    def _count_sum(self, nbytes: int) -> None:
+        self._room_for_sums -= nbytes
+        self._meter.count(resident=nbytes)
+
+    def finish(self, uses: _Uses, gradient: Tensor | None) -> Tensor | None:
+        """What autograd should accumulate, once every use has given its gradient."""
+        self._count_sum(-(uses.bytes_on_device or 0))
+        total, uses.sum_at_home, uses.bytes_on_device = uses.sum_at_home, None, None
+        if total is not None:
+            self._link.settle()
+            return total
+        return None if gradient is None else self._return_gradient(uses.source, gradient)
 
     def forget(self) -> None:
         self._anchors.clear()
@@ -66,7 +122,7 @@ class Sender:
         self._link.settle()
         return home
 
-    def return_gradient(self, source: Tensor, gradient: Tensor) -> Tensor | None:
+    def _return_gradient(self, source: Tensor, gradient: Tensor) -> Tensor | None:
         """The gradient for autograd to accumulate, or None if it is being accumulated in the background."""
         with _torch.without_function_modes():
             unwatched = self._parameters.is_unwatched(source)
@@ -107,25 +163,26 @@ class _Anchor(OwnFunction):
     """A stand-in on the device that takes no memory, and collects the gradient of a MemoryX tensor."""
 
     @staticmethod
-    def forward(ctx: Any, source: Tensor, sender: Sender) -> Tensor:
-        ctx.source, ctx.sender = source, sender
+    def forward(ctx: Any, source: Tensor, uses: _Uses) -> Tensor:
+        ctx.uses = uses
         ctx.set_materialize_grads(False)
-        return torch.empty_strided(source.shape, (0,) * source.dim(), dtype=source.dtype, device=sender.device)
+        return torch.empty_strided(source.shape, (0,) * source.dim(), dtype=source.dtype, device=uses.sender.device)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
-        return None if gradient is None else ctx.sender.return_gradient(ctx.source, gradient), None
+        return ctx.uses.sender.finish(ctx.uses, gradient), None
 
 
 class _Use(OwnFunction):
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, copy: Callable[[], Tensor]) -> Tensor:
+    def forward(ctx: Any, anchor: Tensor, uses: _Uses, copy: Callable[[], Tensor]) -> Tensor:
+        ctx.uses = uses
         ctx.set_materialize_grads(False)
         return copy()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
-        return gradient, None
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None, None]:
+        return None if gradient is None else ctx.uses.sender.collect(ctx.uses, gradient), None, None
 
 
 class _Home(OwnFunction):

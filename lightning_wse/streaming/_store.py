@@ -130,8 +130,11 @@ class Store:
                 if same_tier and any(segment.start <= address < segment.end for address in addresses):
                     self._add(segment)
 
-    def adopt(self, tensors: Iterable[Tensor], copy: Copy) -> None:
-        """Move tensors in, each keeping its identity, strides, version and sharing of memory."""
+    def adopt(self, tensors: Iterable[Tensor], copy: Copy, loading: bool = False) -> None:
+        """Move tensors in, each keeping its identity, strides, version and sharing of memory.
+
+        While ``loading``, other views of borrowed memory are the loader's own, and are left behind.
+        """
         strays: dict[torch.UntypedStorage, list[Tensor]] = {}
         # A tensor made in inference mode could not be trained later.
         with _torch.unobserved(), torch.inference_mode(False), torch.no_grad():
@@ -141,14 +144,17 @@ class Store:
             # One at a time, so that each old copy is freed before the next new one is made.
             while strays:
                 old = next(iter(strays))
-                self._move_in(old, strays.pop(old), copy)
+                self._move_in(old, strays.pop(old), copy, loading)
 
-    def _move_in(self, old: torch.UntypedStorage, views: list[Tensor], copy: Copy) -> None:
+    def _move_in(self, old: torch.UntypedStorage, views: list[Tensor], copy: Copy, loading: bool) -> None:
+        has_other_views = not loading and _torch.holders(old) > len({id(view) for view in views})
         new = self.allocate(old.nbytes())
         for target, source in zip(as_bytes(new).split(32 * MIB), as_bytes(old).split(32 * MIB), strict=True):
             copy(target, source)
             self.page_out(source)
-        if not _torch.swap_memory(old, new):
+        if old.device.type == "cpu" and (old.resizable() or has_other_views):
+            _torch.swap_memory(old, new)
+        else:
             for tensor in views:
                 with torch.inference_mode(tensor.is_inference()):
                     tensor.data = Layout.of(tensor).view(new)

@@ -59,13 +59,12 @@ def holders(storage: torch.UntypedStorage) -> int:
     return torch._C._storage_Use_Count(storage._cdata) - 1
 
 
-def swap_memory(storage: torch.UntypedStorage, other: torch.UntypedStorage) -> bool:
-    """Give every view of ``storage`` the memory of ``other``, if that is safe."""
-    # A storage stops being resizable once NumPy or a file holds its address.
-    if storage.device.type != "cpu" or not storage.resizable() or not hasattr(storage, "_swap_data_ptr_"):
-        return False
-    storage._swap_data_ptr_(other)
-    return True
+def swap_memory(storage: torch.UntypedStorage, other: torch.UntypedStorage) -> None:
+    """Give every view of ``storage`` the memory of ``other``."""
+    # A storage stops being resizable once NumPy or a file holds its address, which then has to stay valid.
+    if not storage.resizable():
+        vars(storage).setdefault("_earlier_memory", []).append(other)
+    storage._swap_data_ptr_(other)  # type: ignore[attr-defined]
 
 
 def gradient_hooks(tensor: Tensor) -> tuple[dict[int, Any], dict[int, Any]]:
@@ -127,17 +126,19 @@ def replace_step(optimizer: Optimizer, step: Callable[..., Any]) -> Iterator[Non
 
 
 def replace_backward(wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
-    """Send every backward pass through ``wrapper(run, inputs, accumulates)``.
+    """Send every backward pass through ``wrapper(run, outputs, inputs, accumulates)``, which calls ``run(inputs)``.
 
     torch switches a function mode off for the whole of a call that it handles, and ``backward`` is one such call.
     """
     original = torch.autograd._engine_run_backward
 
-    def run(outputs: Any, gradients: Any, retain: bool, create_graph: bool, inputs: Any, *rest: Any, **kw: Any) -> Any:
-        call = functools.partial(original, outputs, gradients, retain, create_graph, inputs, *rest, **kw)
-        return wrapper(call, inputs, bool(kw.get("accumulate_grad")) and not create_graph and not inputs)
+    def backward(outputs: Any, gradients: Any, retain: bool, graph: bool, inputs: Any, *rest: Any, **kw: Any) -> Any:
+        def run(inputs: Any) -> Any:
+            return original(outputs, gradients, retain, graph, inputs, *rest, **kw)
 
-    return _replace(torch.autograd, "_engine_run_backward", run)
+        return wrapper(run, outputs, inputs, bool(kw.get("accumulate_grad")) and not graph and not inputs)
+
+    return _replace(torch.autograd, "_engine_run_backward", backward)
 
 
 def replace_module_call(wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:

@@ -6,9 +6,11 @@ import os
 import re
 import resource
 import shutil
+import signal
 import subprocess
 import threading
 import time
+import weakref
 
 import lightning as L
 import psutil
@@ -170,6 +172,20 @@ def test_the_model_is_an_ordinary_one_after_a_failed_fit(hook, path):
     assert not any(weight._post_accumulate_grad_hooks or weight._backward_hooks for weight in module.parameters())
     module(next(iter(batches()))).backward()
     assert all(weight.grad.isfinite().all() for weight in module.parameters())
+
+
+def test_a_ctrl_c_that_lands_in_a_weak_reference_callback_still_stops_the_run():
+    def interrupt(*_):
+        weakref.finalize(torch.ones(1), signal.raise_signal, signal.SIGINT)
+
+    module, handler = Task(), signal.signal(signal.SIGINT, signal.default_int_handler)
+    trainer = make_trainer("disk", callbacks=L.pytorch.callbacks.LambdaCallback(on_train_batch_end=interrupt))
+    try:
+        with pytest.raises(SystemExit):
+            trainer.fit(module, batches())
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert len(module.losses) == 1
 
 
 def test_scratch_space_is_freed_with_the_model(tmp_path):

@@ -79,6 +79,51 @@ def test_a_numpy_view_of_a_weight_stays_valid_when_the_weight_moves_in(engine):
     assert (array == expected).all()
 
 
+@pytest.mark.parametrize("path", PATHS)
+def test_earlier_views_of_weights_in_a_mapped_checkpoint_follow_training(path, tmp_path):
+    torch.save(Task().state_dict(), tmp_path / "weights.pt")
+    module = Task()
+    module.load_state_dict(torch.load(tmp_path / "weights.pt", mmap=True), assign=True)
+    views = module.state_dict()
+    make_trainer(path).fit(module, batches(2))
+    torch.testing.assert_close(views, module.state_dict(), rtol=0, atol=0)
+    assert not torch.equal(views["model.0.bias"], torch.load(tmp_path / "weights.pt")["model.0.bias"])
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_gradients_that_view_a_flat_buffer_stay_joined_to_it(path):
+    class Flat(Task):
+        def configure_optimizers(self):
+            weights = list(self.parameters())
+            flat = nn.utils.parameters_to_vector(weights).detach()
+            flat.grad = torch.zeros_like(flat)
+            nn.utils.vector_to_parameters(flat, weights)
+            self.flat = flat
+            return torch.optim.SGD([flat], lr=0.1)
+
+        def on_train_start(self):
+            for weight, gradient in zip(self.parameters(), self.flat.grad.chunk(2), strict=True):
+                weight.grad = gradient.view_as(weight)
+
+        def optimizer_zero_grad(self, epoch, index, optimizer):
+            optimizer.zero_grad(set_to_none=False)
+
+    streamed = train(path, lambda: Flat(Matrices))
+    assert streamed.flat.grad.any()
+    assert_same(streamed, train("plain", lambda: Flat(Matrices)))
+
+
+def test_an_edit_through_numpy_reaches_the_next_use_of_a_weight():
+    class Edited(Matrices):
+        def forward(self, tokens):
+            with torch.no_grad():
+                super().forward(tokens)
+            self.down.weight.detach().numpy()[:] *= 0.5
+            return super().forward(tokens)
+
+    assert_same(*(train(path, lambda: Task(Edited)) for path in ({"transfer": "copy"}, "plain")))
+
+
 def test_an_edit_to_a_mapped_checkpoint_survives_adoption(engine, tmp_path):
     torch.save(torch.ones(MIB), tmp_path / "ones.pt")
     mapped = torch.load(tmp_path / "ones.pt", mmap=True).add_(1)

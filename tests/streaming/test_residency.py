@@ -21,7 +21,7 @@ from harness import (
 from torch import nn
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
-from zoo import MLP, CustomFunction
+from zoo import MLP, CustomFunction, Siamese
 
 from lightning_wse.streaming import _libc
 from lightning_wse.streaming._engine import Engine
@@ -81,7 +81,8 @@ class Census(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("transfer", ["auto", "copy"])
-def test_activations_and_device_copies_stay_within_the_budget(transfer, tmp_path):
+@pytest.mark.parametrize(("model", "depth"), [(MLP, 60), (Siamese, 30)], ids=["one-pass", "three-passes"])
+def test_activations_copies_and_partial_gradients_stay_within_the_budget(model, depth, transfer, tmp_path):
     def peak(budget):
         census = Census(tmp_path)
 
@@ -95,7 +96,7 @@ def test_activations_and_device_copies_stay_within_the_budget(transfer, tmp_path
                     layer.register_full_backward_hook(census.count)
 
         path = {"memoryx": "disk", "memoryx_dir": tmp_path, "device_budget": budget, "transfer": transfer}
-        module = train(path, lambda: Counted(lambda: MLP(128, 60)), data=batches(2))
+        module = train(path, lambda: Counted(lambda: model(128, depth)), data=batches(2))
         assert stats(module)["peak_resident_bytes"] <= budget
         return census.peak
 
@@ -126,6 +127,18 @@ def test_a_table_far_larger_than_the_budget_needs_no_tuning(tied, transfer):
     # The table takes 391 MiB, and its training state four times that.
     assert growth[0] < 320 * MIB
     assert_same(streamed, run("plain"), exact=not (tied and transfer == "copy"))
+
+
+def test_activations_that_the_model_holds_are_pointed_out():
+    class Hoarder(nn.Linear):
+        def forward(self, tokens):
+            cache = [self.weight * torch.ones(512, 1)]
+            for _ in range(40):
+                cache.append(cache[-1].tanh())
+            return cache[-1].mean()
+
+    with pytest.warns(UserWarning, match="cannot move to MemoryX.*use_cache=False"):
+        train("disk", lambda: Task(lambda: Hoarder(1024, 1)), data=batches(1))
 
 
 def test_an_operation_that_cannot_be_split_says_so():
