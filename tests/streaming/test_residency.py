@@ -107,11 +107,11 @@ def test_activations_copies_and_partial_gradients_stay_within_the_budget(model, 
 class HugeTable(nn.Module):
     def __init__(self, tied):
         super().__init__()
-        self.table = nn.Embedding(100_000, 1024, padding_idx=0)
+        self.table = nn.Embedding(160_000, 1024, padding_idx=0)
         self.tied = tied
 
     def forward(self, tokens):
-        x = self.table(tokens * 997)
+        x = self.table(tokens * 1597)
         return F.linear(x[:, 0], self.table.weight).logsumexp(-1).mean() / 100 if self.tied else x.square().mean()
 
 
@@ -124,8 +124,8 @@ def test_a_table_far_larger_than_the_budget_needs_no_tuning(tied, transfer):
     train("disk", data=batches(1))  # Loads whatever is imported on first use.
     with peak_growth() as growth:
         streamed = run({"memoryx": "disk", "device_budget": "64MiB", "transfer": transfer})
-    # The table takes 391 MiB, and its training state four times that.
-    assert growth[0] < 320 * MIB
+    # The table takes 625 MiB, and its training state four times that.
+    assert growth[0] < 500 * MIB
     assert_same(streamed, run("plain"), exact=not (tied and transfer == "copy"))
 
 
