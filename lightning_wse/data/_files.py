@@ -1,6 +1,5 @@
 """Finding, checking and writing HDF5 token files."""
 
-import os
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,6 +7,8 @@ from typing import NamedTuple
 
 import h5py
 import numpy as np
+
+from lightning_wse._atomic import atomic_write
 
 # Marks the files that this package writes. Model Zoo's own have no version.
 VERSION_ATTRIBUTE = "lightning_wse_format"
@@ -41,18 +42,9 @@ def unreadable(path: Path, error: OSError) -> OSError:
 
 def write_samples(path: Path, samples: np.ndarray) -> None:
     """Writes a sample-layout file, which appears whole or not at all."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("x+b") as stream:
-            with h5py.File(stream, "w") as file:
-                file.create_dataset("data", data=samples, dtype="<i4")
-                file.attrs.update({"n_examples": len(samples), VERSION_ATTRIBUTE: FORMAT_VERSION})
-            stream.flush()
-            os.fsync(stream.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with atomic_write(path, tag=f".{uuid.uuid4().hex}") as stream, h5py.File(stream, "w") as file:
+        file.create_dataset("data", data=samples, dtype="<i4")
+        file.attrs.update({"n_examples": len(samples), VERSION_ATTRIBUTE: FORMAT_VERSION})
 
 
 def _list(folder: Path) -> list[Path]:

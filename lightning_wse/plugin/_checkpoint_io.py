@@ -1,6 +1,5 @@
 """Writes and reads ordinary Lightning checkpoints without holding the whole file in memory."""
 
-import os
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +10,7 @@ from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 from lightning.pytorch.plugins import TorchCheckpointIO
 
+from lightning_wse._atomic import atomic_write
 from lightning_wse.streaming._tensors import is_plain, tensors_in
 
 
@@ -22,16 +22,8 @@ class StreamingCheckpointIO(TorchCheckpointIO):
         if target is None or storage_options is not None:
             super().save_checkpoint(checkpoint, path, storage_options)
             return
-        target.parent.mkdir(parents=True, exist_ok=True)
-        partial = target.with_name(f".{target.name}.partial")
-        try:
-            with partial.open("wb") as file:
-                torch.save(checkpoint, file)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
+        with atomic_write(target) as file:
+            torch.save(checkpoint, file)
 
     def load_checkpoint(
         self,
