@@ -68,7 +68,6 @@ class Activations:
     ) -> None:
         self._store = store
         self._pager = pager
-        self._meter = meter
         self._budget = budget
         self._link = link
         self._cache = cache
@@ -76,7 +75,7 @@ class Activations:
         self._by_storage: weakref.WeakValueDictionary[int, _Stash] = weakref.WeakValueDictionary()
         self._shared: list[weakref.ref[_Stash]] = []
         self._resident: OrderedDict[int, weakref.ref[_Stash]] = OrderedDict()  # Oldest first: backward needs it last.
-        self._resident_bytes = Meter()
+        self._resident_bytes = Meter(meter)
         self._last_moved: weakref.ref[_Stash] | None = None
         self._warned = False
         self._lock = threading.RLock()
@@ -137,16 +136,12 @@ class Activations:
             if (oldest := self._resident.popitem(last=False)[1]()) is not None:
                 self._move_out(oldest)
         self._resident[id(stash)] = weakref.ref(stash)
-        self._count(stash.nbytes)
+        self._resident_bytes.count(resident=stash.nbytes)
         stash.uncount = weakref.finalize(stash, self._uncount, id(stash), stash.nbytes)
-
-    def _count(self, nbytes: int) -> None:
-        self._resident_bytes.count(resident=nbytes)
-        self._meter.count(resident=nbytes)
 
     def _uncount(self, key: int, nbytes: int) -> None:
         self._resident.pop(key, None)
-        self._count(-nbytes)
+        self._resident_bytes.count(resident=-nbytes)
 
     def _move_out(self, stash: _Stash) -> None:
         if stash.uncount is not None:
@@ -182,7 +177,7 @@ class Activations:
                 _check_version(saved.origin.source, saved.version)
                 source = saved.origin.source
                 if saved.is_whole and isinstance(source, torch.nn.Parameter):
-                    return Layout.of(source)._replace(offset=0).view(self._cache.fetch(source))
+                    return self._cache.copy_of(source)
                 return saved.layout.view(self._cache.fetch(saved.origin.current()))
             assert saved.stash is not None
             storage = self._bring_back(saved.stash)

@@ -20,8 +20,7 @@ from lightning_wse.streaming._torch import OpOverload
 
 aten = torch.ops.aten
 
-_COPIES = {aten.clone, aten._to_copy}
-_OTHERS = {
+_NOT_POINTWISE = {
     aten.mm,
     aten.addmm,
     aten.bmm,
@@ -109,12 +108,12 @@ def _is_idle(storages: list[torch.UntypedStorage], index: int) -> bool:
 
 @functools.cache
 def _can_write(func: OpOverload) -> bool:
-    if func.overloadpacket in _COPIES:
-        return not _operators.written_arguments(func)
+    if func in _operators.COPIES:
+        return True
     twin = _operators.writing_twin(func)
     # A generated twin only copies the usual result.
     direct = twin is not None and torch.Tag.generated not in twin[0].tags
-    return direct and (func.overloadpacket in _OTHERS or torch.Tag.pointwise in func.tags)
+    return direct and (func.overloadpacket in _NOT_POINTWISE or torch.Tag.pointwise in func.tags)
 
 
 def _is_large(tensor: Tensor) -> bool:

@@ -43,14 +43,13 @@ class DeviceCache:
         self._store = store
         self._pager = pager
         self._link = link
-        self._meter = meter
         self._copies: OrderedDict[int, _Copy] = OrderedDict()  # By the id of the source, which each one holds.
         self._unused: set[int] = set()  # Sent ahead, and still awaited.
         self._origins: weakref.WeakKeyDictionary[torch.UntypedStorage, Origin] = weakref.WeakKeyDictionary()
         self._weights: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._order: Order[int] = Order(budget // 2)
         # A copy counts until its memory is really freed, which a view in the user's hands can delay.
-        self._live = Meter()
+        self._live = Meter(meter)
         self._lock = threading.RLock()
 
     def fetch(self, source: Tensor, keep: bool = False) -> torch.UntypedStorage:
@@ -69,6 +68,9 @@ class DeviceCache:
                 self._send_next_weights(source)
             self._link.wait(copy.arrival)
             return copy.storage
+
+    def copy_of(self, source: Tensor) -> Tensor:
+        return Layout.of(source)._replace(offset=0).view(self.fetch(source))
 
     def _send_next_weights(self, weight: Tensor) -> None:
         self._weights[id(weight)] = weight
@@ -105,14 +107,10 @@ class DeviceCache:
             origin = Origin(source, source.detach())
         storage = device.untyped_storage()
         self._origins[storage] = origin
-        self._count(device.nbytes)
-        weakref.finalize(storage, self._count, -device.nbytes).atexit = False
+        self._live.count(resident=device.nbytes)
+        weakref.finalize(storage, self._live.count, resident=-device.nbytes).atexit = False
         self._pager.read_ahead([host])
         return _Copy(origin, _torch.version(source), storage, self._link.upload(host, device))
-
-    def _count(self, nbytes: int) -> None:
-        self._live.count(resident=nbytes)
-        self._meter.count(resident=nbytes)
 
     def _make_room(self, nbytes: int, spare: set[int | None]) -> bool:
         for key in sorted(self._copies, key=self._unused.__contains__):

@@ -7,7 +7,10 @@ from collections.abc import Iterator
 
 
 class Meter:
-    def __init__(self) -> None:
+    """With ``whole``, it meters one share of the budget, and its resident bytes count there too."""
+
+    def __init__(self, whole: "Meter | None" = None) -> None:
+        self._whole = whole
         self.resident = 0
         self.peak_resident = 0
         self.streamed_in = 0
@@ -22,6 +25,8 @@ class Meter:
             self.peak_resident = max(self.peak_resident, self.resident)
             self.streamed_in += streamed_in
             self.streamed_out += streamed_out
+        if self._whole is not None:
+            self._whole.count(resident=resident)
 
     @contextlib.contextmanager
     def stalled(self) -> Iterator[None]:

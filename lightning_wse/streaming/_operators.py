@@ -11,6 +11,7 @@ from lightning_wse.streaming._torch import OpOverload
 
 # These look at a tensor's shape or storage, never at its values.
 _BLIND = frozenset({"set_", "_unsafe_view", "is_pinned", "is_same_size", "_has_compatible_shallow_copy_type"})
+COPIES = {torch.ops.aten.clone.default, torch.ops.aten._to_copy.default}
 _PLACEMENT = ("dtype", "layout", "device", "pin_memory")
 
 
@@ -60,7 +61,7 @@ def writing_twin(func: OpOverload) -> tuple[OpOverload, str] | None:
 
 def run_into(result: Tensor, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     """Run a copy, or an operator that has a writing twin, with ``result`` as its output."""
-    if func in (torch.ops.aten.clone.default, torch.ops.aten._to_copy.default):
+    if func in COPIES:
         return result.copy_(args[0])
     twin, name = writing_twin(func)  # type: ignore[misc]
     twin(*args, **{key: value for key, value in kwargs.items() if key not in _PLACEMENT}, **{name: result})

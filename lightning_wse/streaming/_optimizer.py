@@ -62,13 +62,9 @@ class PiecewiseUpdate:
 
     def run(self) -> None:
         batches = list(self._batches())
-        frontier = ahead = 0
-        for group, parameters, nbytes in batches:
-            while self._store.on_disk and frontier < len(batches) and ahead < READ_AHEAD // 4:
-                self._pager.read_ahead(self._tensors(batches[frontier][1]))
-                ahead += batches[frontier][2]
-                frontier += 1
-            ahead -= nbytes
+        sizes = [nbytes for _, _, nbytes in batches]
+        for index in self._pager.reading_ahead(sizes, lambda at: self._tensors(batches[at][1]), READ_AHEAD // 4):
+            group, parameters, nbytes = batches[index]
             if nbytes > self._piece_bytes and self._splits(parameters[0]):
                 self._step_in_slices(group, parameters[0])
             else:

@@ -16,7 +16,6 @@ from lightning_wse.streaming._torch import OpOverload
 
 aten = torch.ops.aten
 
-_COPIES = {aten.clone, aten._to_copy}
 _UNFILLED = {aten.empty, aten.empty_strided, aten.empty_like, aten.new_empty, aten.new_empty_strided}
 _FILLS = {aten.zeros: 0, aten.zeros_like: 0, aten.new_zeros: 0, aten.ones: 1, aten.ones_like: 1}
 _FILLS_GIVEN = {aten.full, aten.full_like}
@@ -72,7 +71,7 @@ class Outputs:
                 return False
         elif not stored:
             return False
-        elif kind in _COPIES or kind in _LIKE:
+        elif func in _operators.COPIES or kind in _LIKE:
             nbytes = args[0].nbytes
             if self.births and nbytes >= _SMALLEST_BIRTH:
                 return True

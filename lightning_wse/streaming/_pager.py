@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import threading
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from torch import Tensor
 
@@ -60,12 +60,12 @@ class Pager:
         """Make tensors of the store resident. False, with nothing done, if together they exceed the budget."""
         if not self._store.on_disk:
             return True
-        wanted = [(tensor, self._frames(span_of(tensor))) for tensor in (*read, *written)]
+        wanted = [self._frames(span_of(tensor)) for tensor in (*read, *written)]
         with self._lock:
             if learn:
-                self._learn(wanted[: len(read)])
+                self._learn(read)
             frames: dict[int, bool] = {}
-            for index, (_, numbers) in enumerate(wanted):
+            for index, numbers in enumerate(wanted):
                 if len(numbers) > self._capacity:
                     return False
                 frames.update(dict.fromkeys(numbers, index >= len(read)))
@@ -77,8 +77,8 @@ class Pager:
     def _frames(self, span: Span) -> range:
         return range(span[0] // self._frame, (span[1] - 1) // self._frame + 1)
 
-    def _learn(self, wanted: list[tuple[Tensor, range]]) -> None:
-        for tensor, _ in wanted:
+    def _learn(self, read: Sequence[Tensor]) -> None:
+        for tensor in read:
             if tensor.untyped_storage().data_ptr() in self.weights:
                 start, end = span_of(tensor)
                 for span in self._order.observe((start, end), end - start):
@@ -134,6 +134,19 @@ class Pager:
             for tensor in tensors:
                 if self._store.holds(tensor):
                     self._read_ahead(span_of(tensor))
+
+    def reading_ahead(
+        self, sizes: Sequence[int], tensors: Callable[[int], Iterable[Tensor]], window: int
+    ) -> Iterator[int]:
+        """Yield each index of a job whose order is known, with the next ``window`` bytes on their way."""
+        frontier = ahead = 0
+        for index, nbytes in enumerate(sizes):
+            while self._store.on_disk and frontier < len(sizes) and ahead < window:
+                self.read_ahead(tensors(frontier))
+                ahead += sizes[frontier]
+                frontier += 1
+            yield index
+            ahead -= nbytes
 
     def _read_ahead(self, span: Span) -> None:
         start, end = span[0], min(span[1], span[0] + 4 * READ_AHEAD)

@@ -17,7 +17,7 @@ from lightning_wse.streaming._tensors import tensors_in
 from lightning_wse.streaming._torch import OpOverload, TorchDispatchMode
 
 # The operations by which weights are loaded, and which argument each reads.
-_COPY_SOURCES = {torch.ops.aten._to_copy.default: 0, torch.ops.aten.clone.default: 0, torch.ops.aten.copy_.default: 1}
+_COPY_SOURCES = dict.fromkeys(_operators.COPIES, 0) | {torch.ops.aten.copy_.default: 1}
 
 
 class PagingMode(TorchDispatchMode):
@@ -106,12 +106,7 @@ class PagingMode(TorchDispatchMode):
             return tuple([arg[index]] if isinstance(arg, (list, tuple)) and len(arg) == count else arg for arg in args)
 
         results: list[Tensor] = []
-        frontier = ahead = 0
-        for index in range(count):
-            while frontier < count and ahead < READ_AHEAD:
-                self._pager.read_ahead(tensors_in(item(frontier)))
-                ahead += args[0][frontier].numel() * args[0][frontier].itemsize
-                frontier += 1
+        sizes = [tensor.numel() * tensor.itemsize for tensor in args[0]]
+        for index in self._pager.reading_ahead(sizes, lambda at: tensors_in(item(at)), READ_AHEAD):
             results += self._run(func, item(index), kwargs) or ()
-            ahead -= args[0][index].numel() * args[0][index].itemsize
         return results or None

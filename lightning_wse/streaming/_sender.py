@@ -37,8 +37,8 @@ class Sender:
         self._link = link
         self._cache = cache
         self._parameters = parameters
-        self._meter = meter
-        self._room_for_sums = sums_budget
+        self._sums = Meter(meter)
+        self._sums_budget = sums_budget
         self._anchors: dict[int, tuple[Tensor, _Uses]] = {}
         self._accumulating = False
 
@@ -48,14 +48,11 @@ class Sender:
             if not isinstance(source, torch.nn.Parameter):
                 self._link.settle()  # It may be a gradient that is still on its way.
             if source.requires_grad and torch.is_grad_enabled():
-                return _Use.apply(*self._anchor(source), lambda: self._copy_of(source))
+                return _Use.apply(*self._anchor(source), lambda: self._cache.copy_of(source))
             with torch.inference_mode(False):
                 # Some kernels are chosen by this flag, even where no gradient is taken.
                 # A view, because autocast would otherwise keep its cast of every weight until the context ends.
-                return self._copy_of(source)[...].requires_grad_(source.requires_grad)
-
-    def _copy_of(self, source: Tensor) -> Tensor:
-        return Layout.of(source)._replace(offset=0).view(self._cache.fetch(source))
+                return self._cache.copy_of(source)[...].requires_grad_(source.requires_grad)
 
     def _anchor(self, source: Tensor) -> tuple[Tensor, _Uses]:
         # One for all uses of a weight, so that their gradients are summed in the order of a plain run.
@@ -80,9 +77,9 @@ class Sender:
                 uses.bytes_on_device = 0
                 if uses.count == 1 or not (self._accumulating and is_plain(term)):
                     return term
-                if term.nbytes <= self._room_for_sums:
+                if self._sums.resident + term.nbytes <= self._sums_budget:
                     uses.bytes_on_device = term.nbytes
-                    self._count_sum(term.nbytes)
+                    self._sums.count(resident=term.nbytes)
                     return term
                 uses.sum_at_home = self._store.empty(Layout.like(uses.source)._replace(dtype=term.dtype))
                 self._download(term, uses.sum_at_home, add=False)
@@ -92,13 +89,9 @@ class Sender:
                 self._download(term.to_dense(), uses.sum_at_home, add=True)
             return None
 
-    def _count_sum(self, nbytes: int) -> None:
-        self._room_for_sums -= nbytes
-        self._meter.count(resident=nbytes)
-
     def finish(self, uses: _Uses, gradient: Tensor | None) -> Tensor | None:
         """What autograd should accumulate, once every use has given its gradient."""
-        self._count_sum(-(uses.bytes_on_device or 0))
+        self._sums.count(resident=-(uses.bytes_on_device or 0))
         total, uses.sum_at_home, uses.bytes_on_device = uses.sum_at_home, None, None
         if total is not None:
             self._link.settle()
