@@ -1,6 +1,7 @@
 """The decoder of the GPT-2 and Llama families."""
 
 import math
+import warnings
 from collections.abc import Mapping
 from functools import partial
 from typing import Literal
@@ -132,6 +133,10 @@ class SequentialDecoder(nn.Module):
         if position_embedding_type == "rotary":
             rotary_dim = _rotary_dim(rotary_dim, hidden_size // num_heads, head_size)
             self._rotation = partial(rotation, rotary_dim=rotary_dim, theta=rope_theta)
+        elif rotary_dim is not None or rope_theta != 10000.0:
+            warnings.warn(
+                "rotary_dim and rope_theta have no effect without position_embedding_type='rotary'.", stacklevel=2
+            )
         self._max_length = max_position_embeddings if position_embedding_type else math.inf
         self._embeddings_scale = embeddings_scale
         self._loss = LanguageModelLoss(scaling=loss_scaling, weight=loss_weight)

@@ -173,3 +173,9 @@ def test_bad_batches(batch):
         decoder()({**batch, "attention_mask": torch.ones(10)})
     with pytest.raises(ValueError, match="attention_span"):
         decoder()({**batch, "attention_span": batch["labels"]})
+
+
+@pytest.mark.parametrize("setting", [{"rotary_dim": 4}, {"rope_theta": 500.0}])
+def test_rotary_settings_without_rotary_positions_are_pointed_out(setting):
+    with pytest.warns(UserWarning, match="no effect without position_embedding_type='rotary'"):
+        SequentialDecoder(vocab_size=8, hidden_size=8, num_hidden_layers=1, num_heads=1, filter_size=8, **setting)
