@@ -2,13 +2,12 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
 import lightning.pytorch as pl
 import torch
-from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.strategies import SingleDeviceStrategy, StrategyRegistry
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info
@@ -18,16 +17,18 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_wse.plugin._accelerator import report_through
-from lightning_wse.plugin._checkpoint_io import StreamingCheckpointIO
+from lightning_wse.plugin._checkpoints import Checkpoints
 from lightning_wse.plugin._lightning import EmptyInit
 from lightning_wse.plugin._options import check_choice
 from lightning_wse.plugin._precision import precision_for
+from lightning_wse.plugin._resume import ExactResume
 from lightning_wse.plugin._summary import summarize
+from lightning_wse.plugin._support import Support
 from lightning_wse.streaming._engine import Engine, names_on_meta
 from lightning_wse.streaming._sizes import parse_size
 
 
-class WSEStrategy(SingleDeviceStrategy):
+class WSEStrategy(Support, ExactResume, Checkpoints):
     """Keeps weights, gradients and optimizer state in MemoryX, and streams them through the device.
 
     Args:
@@ -56,16 +57,14 @@ class WSEStrategy(SingleDeviceStrategy):
         self._budget = None if device_budget is None else parse_size(device_budget, "device_budget")
         self._copy = transfer == "copy"
         self._started_engine: Engine | None = None
-        # Lightning fills these in only if they exist.
-        self.parallel_devices: list[torch.device] = []
-        self.num_nodes = 1
 
     def set_world_ranks(self) -> None:
         """Lightning calls this once it has handed over the Trainer's devices and plugins."""
         assert self.accelerator is not None
-        if len(self.parallel_devices) > 1 or self.num_nodes > 1:
+        super().set_world_ranks()
+        if self.is_distributed:
             raise MisconfigurationException(
-                f"WSEStrategy runs on one device, but the Trainer has devices={len(self.parallel_devices)} and "
+                f"WSEStrategy runs on one device, but the Trainer has devices={self.num_processes} and "
                 f"num_nodes={self.num_nodes}. Set both to 1."
             )
         if self.root_device.type not in ("cpu", "cuda"):
@@ -74,12 +73,6 @@ class WSEStrategy(SingleDeviceStrategy):
             )
         self.accelerator = report_through(self.accelerator, self._stats)
         self.precision_plugin = precision_for(self.root_device, self.precision_plugin)
-        if type(self.checkpoint_io) is TorchCheckpointIO:
-            self.checkpoint_io = StreamingCheckpointIO()
-
-    @property
-    def root_device(self) -> torch.device:
-        return self.parallel_devices[0] if self.parallel_devices else torch.device("cpu")
 
     @property
     def _engine(self) -> Engine:
@@ -156,19 +149,6 @@ class WSEStrategy(SingleDeviceStrategy):
         self._engine.manage(optimizer)
         return self._engine.on_host(super().optimizer_step, optimizer=optimizer, closure=closure, model=model, **kwargs)
 
-    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
-        with self._engine.sweeping():
-            super().save_checkpoint(checkpoint, filepath, storage_options)
-
-    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        with self._engine.building():
-            super().load_model_state_dict(checkpoint, strict)
-
-    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
-            optimizer.load_state_dict(state)
-            self._engine.adopt_state(optimizer)
-
     def teardown(self) -> None:
         try:
             if self._started_engine is not None:
@@ -183,4 +163,6 @@ class WSEStrategy(SingleDeviceStrategy):
         return {**super().__getstate__(), "_started_engine": None}
 
 
+# Lightning accepts a compiled module only under its own strategies.
+SingleDeviceStrategy.register(WSEStrategy)
 StrategyRegistry.register("wse", WSEStrategy, description="Weight streaming from host memory or disk", override=True)
