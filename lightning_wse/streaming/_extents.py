@@ -5,7 +5,7 @@ import bisect
 
 class Extents:
     def __init__(self, size: int) -> None:
-        self.free: list[tuple[int, int]] = [(0, size)]  # Sorted (start, end) pairs that never touch.
+        self.free: list[tuple[int, int]] = [(0, size)] if size else []  # Sorted (start, end) pairs that never touch.
 
     @property
     def free_bytes(self) -> int:
@@ -17,6 +17,12 @@ class Extents:
                 self.free[index : index + 1] = [(start + size, end)] if end - start > size else []
                 return start
         return None
+
+    def remove(self, start: int, size: int) -> None:
+        """Take a range that is known to be free."""
+        index = bisect.bisect(self.free, start, key=lambda extent: extent[0]) - 1
+        first, last = self.free[index]
+        self.free[index : index + 1] = [(a, b) for a, b in ((first, start), (start + size, last)) if a < b]
 
     def give(self, start: int, size: int) -> None:
         end = start + size

@@ -7,15 +7,20 @@ import functools
 import mmap
 import os
 from ctypes import c_char_p, c_int, c_long, c_size_t, c_void_p
+from typing import Literal
 
 PAGE = mmap.PAGESIZE
 _MAP_FIXED = 0x10
+_MAP_NORESERVE = 0x4000
+
+Writes = Literal["shared", "private", "none"]
 
 
 class Advice(enum.IntEnum):
     NORMAL = 0
     RANDOM = 1
     DONTNEED = 4
+    REMOVE = 9
     HUGEPAGE = 14
     NOHUGEPAGE = 15
     PAGEOUT = 21
@@ -53,10 +58,12 @@ def map_memory(size: int, alignment: int) -> int:
     return address + lead
 
 
-def back(address: int, size: int, descriptor: int | None) -> None:
+def back(address: int, size: int, descriptor: int | None, writes: Writes = "shared") -> None:
     """Put a file, or else fresh private memory, behind a range from ``map_memory``."""
-    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS if descriptor is None else mmap.MAP_SHARED
-    access = mmap.PROT_READ | mmap.PROT_WRITE
+    flags = mmap.MAP_PRIVATE | _MAP_NORESERVE if writes == "private" else mmap.MAP_SHARED
+    if descriptor is None:
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+    access = mmap.PROT_READ if writes == "none" else mmap.PROT_READ | mmap.PROT_WRITE
     if _libc().mmap(address, size, access, flags | _MAP_FIXED, -1 if descriptor is None else descriptor, 0) == -1:
         raise _last_error()
 

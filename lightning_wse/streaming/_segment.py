@@ -1,5 +1,6 @@
 """One mapping of MemoryX, in host memory or over a scratch file, cut into storages."""
 
+import contextlib
 import ctypes
 import os
 import tempfile
@@ -7,6 +8,7 @@ import threading
 import weakref
 from collections import deque
 from pathlib import Path
+from typing import IO, NamedTuple
 
 import numpy as np
 import torch
@@ -21,41 +23,88 @@ HUGE_PAGE = 2 * MIB
 ALIGNMENT = 64
 
 
+class FileName(NamedTuple):
+    """How another process of this machine finds a segment's file, which has no name of its own."""
+
+    process: int
+    descriptor: int
+    size: int
+    folder: Path | None
+
+
 class Segment:
     """The mapping lasts as long as this object or any storage cut from it, so no tensor can dangle."""
 
-    def __init__(self, size: int, folder: Path | None) -> None:
-        self.size = round_up(size, HUGE_PAGE)
-        self.start = _libc.map_memory(self.size, HUGE_PAGE)
-        self.end = self.start + self.size
-        weakref.finalize(self, _libc.unmap, self.start, self.size).atexit = False
+    def __init__(self, size: int, folder: Path | None, lender: FileName | None = None) -> None:
+        span = round_up(size, HUGE_PAGE)
+        self.size = span if lender is None else 0  # The bytes that this process pays for.
+        self.start = _libc.map_memory(span, HUGE_PAGE)
+        self.end = self.start + span
+        weakref.finalize(self, _libc.unmap, self.start, span).atexit = False
         self.folder: Path | None = None
-        self._bytes = np.ctypeslib.as_array(ctypes.cast(self.start, ctypes.POINTER(ctypes.c_uint8)), (self.size,))
+        self.is_published = False
+        self._descriptor: int | None = None
+        self._bytes = np.ctypeslib.as_array(ctypes.cast(self.start, ctypes.POINTER(ctypes.c_uint8)), (span,))
         self._extents = Extents(self.size)
+        self._discarded: list[tuple[int, int]] = []
         self._lock = threading.Lock()
         # A storage can die on any thread, even inside `take`, so its range is only queued then.
         self._returned: deque[tuple[int, int]] = deque()
         self.high_water = 0
-        if folder is None:
-            _libc.back(self.start, self.size, None)
+        if lender is not None:
+            # Read-only, so that a write which nothing has seen coming cannot reach the other ranks.
+            with open(f"/proc/{lender.process}/fd/{lender.descriptor}", "rb") as file:
+                self._map(file, "none")
+            self.folder = folder
+        elif folder is None:
+            _libc.back(self.start, span, None)
         else:
             self.move_to_disk(folder)
 
     def move_to_disk(self, folder: Path) -> None:
-        """Put a file with the same content behind the same addresses, so that every tensor and view follows."""
         # The file has no name, so the kernel frees it however the process ends.
         with tempfile.TemporaryFile(dir=folder) as file:
             # In a sparse file, a full disk would show as SIGBUS in the middle of a step.
-            os.posix_fallocate(file.fileno(), 0, self.size)
-            file.write(self._bytes[: self.high_water].data)
-            file.flush()
-            _libc.back(self.start, self.size, file.fileno())
+            os.posix_fallocate(file.fileno(), 0, len(self._bytes))
+            self._move_to(file)
         self.folder = folder
+
+    def publish(self) -> FileName:
+        """Let the other ranks of the node map this segment."""
+        if self._descriptor is None:
+            # Unlike /dev/shm, this has no limit of its own, which is a mere 64 MiB in many containers.
+            with open(os.memfd_create("memoryx"), "w+b") as file:
+                file.truncate(len(self._bytes))
+                self._move_to(file)
+        assert self._descriptor is not None
+        self.is_published = True
+        return FileName(os.getpid(), self._descriptor, len(self._bytes), self.folder)
+
+    def _move_to(self, file: IO[bytes]) -> None:
+        """Put a file with the same content behind the same addresses, so that every tensor and view follows."""
+        with self._lock:
+            gaps = sorted([*self._collect().free, *self._discarded, (len(self._bytes), 0)])
+        position = 0
+        for start, end in gaps:
+            file.seek(position)
+            file.write(self._bytes[position:start].data)
+            position = end
+        file.flush()
+        self._map(file, "shared")
+
+    def _map(self, file: IO[bytes], writes: _libc.Writes) -> None:
+        _libc.back(self.start, len(self._bytes), file.fileno(), writes)
+        self._descriptor = os.dup(file.fileno())
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
+
+    def copy_on_write(self) -> None:
+        """From now on edits stay in this process, where releasing a page would undo them."""
+        _libc.back(self.start, len(self._bytes), self._descriptor, "private")
 
     def use_huge_pages(self, enabled: bool) -> None:
         """A fault maps a whole huge page: ten times as fast, but too coarse for a very small budget."""
-        _libc.advise(self.start, self.size, Advice.HUGEPAGE if enabled else Advice.NOHUGEPAGE)
-        _libc.advise(self.start, self.size, Advice.NORMAL if enabled else Advice.RANDOM)
+        _libc.advise(self.start, len(self._bytes), Advice.HUGEPAGE if enabled else Advice.NOHUGEPAGE)
+        _libc.advise(self.start, len(self._bytes), Advice.NORMAL if enabled else Advice.RANDOM)
 
     def take(self, nbytes: int) -> torch.UntypedStorage | None:
         """A storage of its own for each tensor: with a shared one, saving any tensor would write them all."""
@@ -65,12 +114,20 @@ class Segment:
             if offset is None:
                 return None
             self.high_water = max(self.high_water, offset + size)
+        return self._storage(offset, nbytes, size)
+
+    def view(self, offset: int, nbytes: int) -> torch.UntypedStorage:
+        """A storage over a range that it does not own."""
+        return self._storage(offset, nbytes, 0)
+
+    def _storage(self, offset: int, nbytes: int, owned: int) -> torch.UntypedStorage:
         block = self._bytes[offset : offset + nbytes]
-        weakref.finalize(block, self._give, offset, size).atexit = False
+        weakref.finalize(block, self._give, offset, owned).atexit = False
         return torch.frombuffer(block, dtype=torch.uint8).untyped_storage()
 
     def _give(self, offset: int, size: int) -> None:
-        self._returned.append((offset, size))
+        if size:
+            self._returned.append((offset, size))
 
     def _collect(self) -> Extents:
         while self._returned:
@@ -96,3 +153,19 @@ class Segment:
                 start, end = round_up(start, _libc.PAGE), end - end % _libc.PAGE
                 if start < end:
                     _libc.advise(self.start + start, end - start, Advice.DONTNEED)
+
+    def discard_free_room(self, most: int) -> None:
+        """Give up for good at most ``most`` bytes of the large free ranges."""
+        before = self.size
+        with self._lock:
+            for start, end in list(self._collect().free):
+                start = round_up(start, HUGE_PAGE)
+                nbytes = min(end - start, most - (before - self.size)) // HUGE_PAGE * HUGE_PAGE
+                if nbytes > 0:
+                    # A file system that cannot punch holes just keeps the room.
+                    with contextlib.suppress(OSError):
+                        advice = Advice.DONTNEED if self._descriptor is None else Advice.REMOVE
+                        _libc.advise(self.start + start, nbytes, advice)
+                        self._extents.remove(start, nbytes)
+                        self._discarded.append((start, start + nbytes))
+                        self.size -= nbytes

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lightning_wse.streaming import _libc, _machine, _torch
 from lightning_wse.streaming._errors import MemoryXError
-from lightning_wse.streaming._segment import Segment
+from lightning_wse.streaming._segment import FileName, Segment
 from lightning_wse.streaming._sizes import GIB, MIB, format_size
 from lightning_wse.streaming._tensors import Layout, address_of, as_bytes, is_plain, span_of
 
@@ -32,6 +32,7 @@ class Store:
         self.host_limit: int | None = None
         self._huge_pages = huge_pages
         self._segments: tuple[Segment, ...] = ()  # Sorted, and replaced whole so that readers need no lock.
+        self._disowned: weakref.WeakSet[Segment] = weakref.WeakSet()
         self._lock = threading.RLock()
 
     @property
@@ -41,6 +42,14 @@ class Store:
     @property
     def used(self) -> int:
         return sum(segment.size - segment.free_bytes for segment in self._segments)
+
+    @property
+    def disowned(self) -> int:
+        return sum(segment.size - segment.free_bytes for segment in self._disowned)
+
+    @property
+    def published(self) -> list[Segment]:
+        return [segment for segment in self._segments if segment.is_published]
 
     @property
     def high_water(self) -> int:
@@ -64,7 +73,9 @@ class Store:
             for segment in self._segments:
                 if (storage := segment.take(nbytes)) is not None:
                     return storage
-            storage = self._grow(nbytes, wanted=min(max(8 * MIB, self.size // 4), GIB)).take(nbytes)
+            # Each segment keeps a file open, so there must not be thousands.
+            wanted = max(8 * MIB, min(self.size // 4, GIB), self.size // 16)
+            storage = self._grow(nbytes, wanted).take(nbytes)
             assert storage is not None
             return storage
 
@@ -76,6 +87,26 @@ class Store:
         with self._lock:
             if total > self.size:
                 self._grow(total - self.size)
+
+    def trim(self, total: int) -> None:
+        """Shrink towards ``total`` bytes, as far as large free ranges allow."""
+        with self._lock:
+            for segment in self._segments:
+                segment.discard_free_room(self.size - total)
+
+    def borrow(self, file: FileName) -> Segment:
+        """Map a segment of another rank, and page it like this store's own."""
+        segment = Segment(file.size, file.folder, file)
+        with self._lock:
+            self._add(segment)
+        return segment
+
+    def disown(self, segments: set[Segment]) -> None:
+        """Their tensors stay usable, and count as outside any store from now on."""
+        with self._lock:
+            self._segments = tuple(segment for segment in self._segments if segment not in segments)
+            self._disowned |= segments
+            _every_segment.difference_update(segments)
 
     def _grow(self, nbytes: int, wanted: int = 0) -> Segment:
         if not self.on_disk and self.host_limit is not None and self.used + nbytes > self.host_limit:
