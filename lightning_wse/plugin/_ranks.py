@@ -11,7 +11,9 @@ from lightning.pytorch.utilities import rank_zero_only
 from lightning_utilities.core.rank_zero import rank_zero_only as utilities_rank_zero_only
 from torch import Tensor
 
-from lightning_wse.plugin._lightning import ScriptLauncher, init_dist_connection, reduce_across_ranks
+from lightning_wse.plugin._launcher import Launcher
+from lightning_wse.plugin._lightning import init_dist_connection, reduce_across_ranks
+from lightning_wse.streaming.swarmx._groups import Groups
 
 Value = TypeVar("Value")
 
@@ -68,7 +70,7 @@ class Ranks(ParallelStrategy):
     def _configure_launcher(self) -> None:
         if self.is_distributed:
             assert self.cluster_environment is not None
-            self._launcher = ScriptLauncher(self.cluster_environment, self.num_processes, self.num_nodes)
+            self._launcher = Launcher(self.cluster_environment, self.num_processes, self.num_nodes)
 
     def setup_environment(self) -> None:
         super().setup_environment()
@@ -79,6 +81,12 @@ class Ranks(ParallelStrategy):
             backend = self._backend or dist.get_default_backend_for_device(self.root_device)
             device = self.root_device if backend == "nccl" else None
             init_dist_connection(self.cluster_environment, backend, timeout=self._timeout, device_id=device)
+            assert isinstance(self.launcher, Launcher)
+            self.launcher.connect(self.node_rank, self._timeout)
+
+    @property
+    def _groups(self) -> Groups | None:
+        return self.launcher.groups if isinstance(self.launcher, Launcher) else None
 
     @property
     def _connected(self) -> bool:

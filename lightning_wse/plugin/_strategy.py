@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, Literal
 
@@ -37,6 +38,9 @@ class WSEStrategy(Support, ExactResume, Checkpoints):
         device_budget: The most that stays resident of weights, gradients, optimizer state and saved activations,
             in bytes or as a size such as "2GiB". By default 256 MiB on a CPU, and half the free memory of a GPU.
         transfer: "copy" makes a CPU compute on copies of the weights, as a GPU always does. It is for testing.
+        exclude_frozen_parameters: Leave out of checkpoints the weights that this run does not train.
+        process_group_backend: How several ranks talk. By default "nccl" on GPUs and "gloo" on CPUs.
+        timeout: How long a rank waits for the others.
     """
 
     strategy_name = "wse"
@@ -48,29 +52,41 @@ class WSEStrategy(Support, ExactResume, Checkpoints):
         memoryx_dir: str | os.PathLike | None = None,
         device_budget: int | str | None = None,
         transfer: Literal["auto", "copy"] = "auto",
+        exclude_frozen_parameters: bool = False,
+        process_group_backend: Literal["gloo", "nccl"] | None = None,
+        timeout: timedelta = timedelta(minutes=30),
     ) -> None:
         super().__init__()
         check_choice("memoryx", memoryx, ("auto", "host", "disk"))
         check_choice("transfer", transfer, ("auto", "copy"))
+        if process_group_backend is not None:
+            check_choice("process_group_backend", process_group_backend, ("gloo", "nccl"))
+        if not isinstance(timeout, timedelta) or timeout <= timedelta(0):
+            raise ValueError(f"timeout={timeout!r} is not a length of time. Use one such as timedelta(minutes=30).")
+        if not isinstance(exclude_frozen_parameters, bool):
+            raise ValueError(f"exclude_frozen_parameters={exclude_frozen_parameters!r} is not True or False.")
+        self._exclude_frozen = exclude_frozen_parameters
+        self._backend = process_group_backend
+        self._timeout = timeout
         self._tier = memoryx
         self._folder = None if memoryx_dir is None else Path(memoryx_dir).expanduser().resolve()
         self._budget = None if device_budget is None else parse_size(device_budget, "device_budget")
         self._copy = transfer == "copy"
         self._started_engine: Engine | None = None
+        self._averages = True  # Whether backward passes average their gradients over the ranks.
+        self._buffers_due = False
+        self._reverts_layers = False
 
     def set_world_ranks(self) -> None:
         """Lightning calls this once it has handed over the Trainer's devices and plugins."""
         assert self.accelerator is not None
         super().set_world_ranks()
-        if self.is_distributed:
-            raise MisconfigurationException(
-                f"WSEStrategy runs on one device, but the Trainer has devices={self.num_processes} and "
-                f"num_nodes={self.num_nodes}. Set both to 1."
-            )
         if self.root_device.type not in ("cpu", "cuda"):
             raise MisconfigurationException(
                 f"WSEStrategy computes on a CPU or a CUDA GPU, not on {self.root_device.type!r}. Set accelerator='cpu'."
             )
+        if self._backend == "nccl" and self.root_device.type != "cuda":
+            raise MisconfigurationException("process_group_backend='nccl' needs GPUs. On CPUs, leave it out.")
         self.accelerator = report_through(self.accelerator, self._stats)
         self.precision_plugin = precision_for(self.root_device, self.precision_plugin)
 
@@ -78,7 +94,12 @@ class WSEStrategy(Support, ExactResume, Checkpoints):
     def _engine(self) -> Engine:
         if self._started_engine is None:
             self._started_engine = Engine(
-                self.root_device, tier=self._tier, folder=self._folder, budget=self._budget, copy=self._copy
+                self.root_device,
+                tier=self._tier,
+                folder=self._folder,
+                budget=self._budget,
+                copy=self._copy,
+                ranks_on_node=max(self.num_processes, 1),
             )
         return self._started_engine
 
@@ -101,6 +122,8 @@ class WSEStrategy(Support, ExactResume, Checkpoints):
         self.accelerator.setup(trainer)
         fitting = trainer.state.fn == TrainerFn.FITTING
         with self._engine.building():
+            if fitting and self._layer_sync is not None and self.is_distributed:
+                self._reverts_layers, self.model = True, self._layer_sync.apply(self.model)
             self.model = self.precision_plugin.convert_module(self.model)
         self.model_to_device()
         if fitting:
@@ -108,8 +131,9 @@ class WSEStrategy(Support, ExactResume, Checkpoints):
             with self._engine.building():
                 self.setup_optimizers(trainer)
         self.setup_precision_plugin()
-        placement = self._engine.start(self.model, self.optimizers if fitting else (), trainer.scaler)
-        rank_zero_info(summarize(self._engine, placement, self.accelerator))
+        placement = self._engine.start(self.model, self.optimizers if fitting else (), trainer.scaler, self._groups)
+        self._buffers_due = fitting
+        rank_zero_info(summarize(self._engine, placement, self.accelerator, self.world_size))
 
     def model_to_device(self) -> None:
         assert self.model is not None
@@ -128,16 +152,35 @@ class WSEStrategy(Support, ExactResume, Checkpoints):
         return self._step(super().predict_step, args, kwargs)
 
     def _step(self, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        assert self.lightning_module is not None
         self._engine.refresh()
+        if self._engine.replica is not None:
+            # When DDP does it: before the first step of a fit, and before any step that follows an averaged one.
+            if self._buffers_due:
+                self._engine.replica.broadcast_buffers()
+            trainer = self.lightning_module.trainer
+            self._buffers_due = trainer.training and self._averages and self.lightning_module.automatic_optimization
         with self._engine.computing():
             return step(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        previous, self._averages = self._averages, False
+        try:
+            yield
+        finally:
+            self._averages = previous
 
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
         """Lightning's own, except that the hooks around the pass see MemoryX's tensors as they are."""
         assert self.lightning_module is not None
         self.pre_backward(closure_loss)
         closure_loss = self.precision_plugin.pre_backward(closure_loss, self.lightning_module)
-        with self._engine.computing():
+        replica = self._engine.replica
+        with (
+            contextlib.nullcontext() if replica is None else replica.backward(self._averages),
+            self._engine.computing(),
+        ):
             self.precision_plugin.backward(closure_loss, self.lightning_module, optimizer, *args, **kwargs)
         closure_loss = self.precision_plugin.post_backward(closure_loss, self.lightning_module)
         self.post_backward(closure_loss)
@@ -153,6 +196,10 @@ class WSEStrategy(Support, ExactResume, Checkpoints):
         try:
             if self._started_engine is not None:
                 self._started_engine.stop()
+            if self._reverts_layers:
+                assert self._layer_sync is not None
+                assert self.model is not None
+                self._reverts_layers, self.model = False, self._layer_sync.revert(self.model)
         finally:
             # Lightning's attempt to move a meta model would bury the error that refused it.
             if self.lightning_module is None or not names_on_meta(self.lightning_module):

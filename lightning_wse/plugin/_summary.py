@@ -9,7 +9,7 @@ from lightning_wse.streaming._sizes import format_size
 from lightning_wse.wafer._systems import SYSTEMS
 
 
-def summarize(engine: Engine, placement: Placement, accelerator: Accelerator) -> str:
+def summarize(engine: Engine, placement: Placement, accelerator: Accelerator, ranks: int) -> str:
     budget = f"budget {format_size(engine.budget)}" if engine.streams else "computes on host memory in place"
     rows = {
         "MemoryX": "host memory" if placement.folder is None else f"disk, in {placement.folder}",
@@ -17,6 +17,8 @@ def summarize(engine: Engine, placement: Placement, accelerator: Accelerator) ->
         "available": format_size(placement.available),
         "device": f"{engine.device}, {'computes on copies, ' if engine.copies else ''}{budget}",
     }
+    if ranks > 1:
+        rows["SwarmX"] = f"{ranks} replicas; the sizes above are those of one node"
     if isinstance(accelerator, WSEAccelerator):
         rows["modelling"] = f"{SYSTEMS[accelerator.system]}; no Cerebras hardware is used"
     title = f"Weight streaming for {placement.needed.parameters:,} parameters"

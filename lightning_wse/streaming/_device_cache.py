@@ -3,6 +3,7 @@
 import threading
 import weakref
 from collections import OrderedDict
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import NamedTuple
 
@@ -40,6 +41,7 @@ class DeviceCache:
 
     def __init__(self, store: Store, pager: Pager, link: Link, budget: int, meter: Meter) -> None:
         self.budget = budget
+        self.before_edit: Callable[[list[Tensor]], None] = lambda tensors: None
         self._store = store
         self._pager = pager
         self._link = link
@@ -132,6 +134,7 @@ class DeviceCache:
         """Carry an in-place edit of a device copy over to MemoryX. Autograd hears of it if it ``counts``."""
         storage = edited.untyped_storage()
         origin = self._origins[storage]
+        self.before_edit([origin.alias])
         start, end = span_of(origin.alias)
         with self._lock, _torch.unobserved():
             for key in list(self._copies):

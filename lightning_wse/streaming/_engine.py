@@ -33,6 +33,8 @@ from lightning_wse.streaming._sender import Sender
 from lightning_wse.streaming._sizes import MIB
 from lightning_wse.streaming._store import Store
 from lightning_wse.streaming._tensors import is_plain
+from lightning_wse.streaming.swarmx._groups import Group, Groups
+from lightning_wse.streaming.swarmx._replica import Replica
 
 _CPU_BUDGET = 256 * MIB
 # Room among the reused buffers for the temporaries of the layer in hand.
@@ -55,6 +57,7 @@ class Engine:
         folder: Path | None = None,
         budget: int | None = None,
         copy: bool = False,
+        ranks_on_node: int = 1,
     ) -> None:
         if sys.platform != "linux":
             raise MemoryXError(f"MemoryX relies on Linux's memory mapping, and this is {sys.platform!r}. Run on Linux.")
@@ -62,6 +65,7 @@ class Engine:
         self.copies = copy or device.type != "cpu"
         self.budget = budget or (torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else _CPU_BUDGET)
         self._tier = tier
+        self._ranks_on_node = ranks_on_node
         # A CPU that computes in place can keep to a budget only by leaving the rest on disk.
         self._host_cap = None if self.copies else budget
         self._meter = Meter()
@@ -78,15 +82,16 @@ class Engine:
 
         self._link = Link(device, self._pager, self._meter, self.budget // 16) if self.copies else None
         self._parameters = Parameters(self.store, self._pager, self._link)
-        self._copying = cache = None
+        self._copying = self._cache = cache = None
         if self._link is not None:
-            cache = DeviceCache(self.store, self._pager, self._link, self.budget * 3 // 8, self._meter)
+            self._cache = cache = DeviceCache(self.store, self._pager, self._link, self.budget * 3 // 8, self._meter)
             sender = Sender(self.store, self._link, cache, self._parameters, self._meter, self.budget // 16)
             self._copying = CopyingMode(self.store, self._link, cache, self._parameters, sender)
         self._activations = Activations(self.store, self._pager, self._meter, self.budget // 2, self._link, cache)
 
         self._module: torch.nn.Module | None = None
         self._optimizers: list[Optimizer] = []
+        self.replica: Replica | None = None
         self._interrupts = Interrupts()
         self._run = contextlib.ExitStack()
 
@@ -100,7 +105,7 @@ class Engine:
         """Weights created, copied or converted in this context are born in MemoryX."""
         if self._tier == "auto" and self._module is None:
             # The model's size is not known yet, so it starts in memory and moves if the weights alone grow large.
-            half = (_machine.available_memory() + self.store.used) // 2
+            half = (_machine.available_memory() + self.store.used) // 2 // self._ranks_on_node
             self.store.host_limit = min(half, self._host_cap or half)
         try:
             with self._paging.watching(), self._paging.births(), adopting_new_parameters(self.store, self._pager):
@@ -127,12 +132,20 @@ class Engine:
         _torch.apply_to_tensors(module, move)
 
     def start(
-        self, module: torch.nn.Module, optimizers: Sequence[Optimizer] = (), scaler: torch.amp.GradScaler | None = None
+        self,
+        module: torch.nn.Module,
+        optimizers: Sequence[Optimizer] = (),
+        scaler: torch.amp.GradScaler | None = None,
+        groups: Groups | None = None,
     ) -> Placement:
-        """Move the model into MemoryX, and stream it until ``stop``."""
+        """Move the model into MemoryX, and stream it until ``stop``. With ``groups``, it is one of several replicas."""
         self.stop()
         parameters = list(module.parameters())
-        placement = place(self.store, self._tier, parameters, Footprint.of(parameters, optimizers), self._host_cap)
+        replica = None
+        if groups is not None:
+            replica = Replica(groups, module, self.store, self._pager, self._link, self._parameters)
+        own = Footprint.of(parameters, optimizers, replica.plan(optimizers) if replica else ())
+        placement = place(self.store, self._tier, parameters, own, self._host_cap, groups.node if groups else Group())
         if self._tier == "host" and self._host_cap is not None:
             warnings.warn(
                 "device_budget has no effect with memoryx='host' on a CPU, which computes on host memory itself. "
@@ -158,9 +171,16 @@ class Engine:
             self._run.callback(self._link.close)
             self._run.enter_context(self._copying.installed())
             self._run.enter_context(copying_for_forward_calls(self.store, self._copying, self.device))
+        if replica is not None:
+            self.replica = replica
+            self._run.enter_context(replica.running())
+            if self._cache is not None:
+                self._cache.before_edit = replica.loans.end
         self.refresh()
         for optimizer in optimizers:
             self.manage(optimizer)
+        if replica is not None:
+            self.store.trim(own.total)
         self._pager.heap.trim()
         return placement
 
@@ -170,7 +190,7 @@ class Engine:
 
     def stop(self) -> None:
         """Undo every hook and end every thread. The tensors stay where they are, and stay usable."""
-        self._module, self._optimizers = None, []
+        self._module, self._optimizers, self.replica = None, [], None
         self._run.close()
 
     def refresh(self) -> None:
@@ -216,6 +236,8 @@ class Engine:
         if self._module is None or any(optimizer is known for known in self._optimizers):
             return
         self._optimizers.append(optimizer)
+        if self.replica is not None:
+            self.replica.plan([optimizer])
         self.adopt_state(optimizer)
         update = self._piecewise_step(optimizer) if steps_in_pieces(optimizer) else self._whole_step(optimizer)
 
@@ -229,6 +251,8 @@ class Engine:
         self._run.enter_context(_torch.replace_step(optimizer, step))
 
     def adopt_state(self, optimizer: Optimizer) -> None:
+        if self.replica is not None:
+            self.replica.reconcile()  # First, so that only its owner copies each tensor.
         adopt_state(optimizer, optimizer.state, self.store, self._pager)
 
     def _whole_step(self, optimizer: Optimizer) -> Callable[..., Any]:
@@ -237,7 +261,7 @@ class Engine:
         def step(*args: Any, **kwargs: Any) -> Any:
             loss = original(*args, **kwargs)
             self.refresh()
-            self.adopt_state(optimizer)
+            adopt_state(optimizer, optimizer.state, self.store, self._pager)
             return loss
 
         return step
@@ -250,7 +274,7 @@ class Engine:
             with torch.enable_grad():
                 loss = None if closure is None else closure()
             with self._paging.births(False):
-                update.run()
+                update.run() if self.replica is None else self.replica.update(optimizer, update.run)
             return loss
 
         return lambda *args, **kwargs: step(optimizer, *args, **kwargs)
@@ -260,11 +284,11 @@ class Engine:
         return self._pager.sweeping()
 
     def stats(self) -> dict[str, float]:
-        meter, used = self._meter, self.store.used
+        meter, used = self._meter, self.store.used + self.store.disowned
         return {
             "memoryx_bytes": used,
             "resident_bytes": meter.resident if self.streams else used,
-            "peak_resident_bytes": meter.peak_resident if self.streams else self.store.high_water,
+            "peak_resident_bytes": meter.peak_resident if self.streams else max(self.store.high_water, used),
             "streamed_in_bytes": meter.streamed_in,
             "streamed_out_bytes": meter.streamed_out,
             "stall_seconds": meter.stall_seconds,

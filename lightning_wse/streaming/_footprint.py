@@ -1,7 +1,7 @@
 """How many bytes a run will keep in MemoryX, worked out before anything is allocated."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 from torch import Tensor, optim
@@ -19,21 +19,32 @@ class Footprint:
     optimizer_state: int
 
     @classmethod
-    def of(cls, parameters: Iterable[Tensor], optimizers: Sequence[Optimizer]) -> "Footprint":
+    def of(
+        cls, parameters: Iterable[Tensor], optimizers: Sequence[Optimizer], borrowed: Container[int] = ()
+    ) -> "Footprint":
+        """Another rank holds the weights and state of the parameters whose ids are ``borrowed``."""
         stored = [parameter for parameter in parameters if is_plain(parameter)]
         trainable = {id(parameter): parameter for parameter in stored if parameter.requires_grad and optimizers}
         return cls(
             parameters=sum(parameter.numel() for parameter in stored),
-            weights=sum(storage.nbytes() for storage in {parameter.untyped_storage() for parameter in stored}),
+            weights=sum(
+                storage.nbytes()
+                for storage in {parameter.untyped_storage() for parameter in stored if id(parameter) not in borrowed}
+            ),
             gradients=sum(parameter.nbytes for parameter in trainable.values()),
             optimizer_state=sum(
                 _state_bytes(optimizer, group, parameter)
                 for optimizer in optimizers
                 for group in optimizer.param_groups
                 for parameter in group["params"]
-                if id(parameter) in trainable
+                if id(parameter) in trainable and id(parameter) not in borrowed
             ),
         )
+
+    @classmethod
+    def of_node(cls, ranks: Sequence["Footprint"]) -> "Footprint":
+        _, *parts = zip(*map(dataclasses.astuple, ranks), strict=True)
+        return cls(ranks[0].parameters, *map(sum, parts))
 
     @property
     def total(self) -> int:

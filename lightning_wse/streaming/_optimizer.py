@@ -1,7 +1,7 @@
 """Runs the user's own optimizer over MemoryX, a few megabytes at a time where that gives the same result."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -60,8 +60,9 @@ class PiecewiseUpdate:
     def _piece_bytes(self) -> int:
         return min(_PIECE, max(self._pager.capacity_bytes // 8, 16 * KIB)) if self._store.on_disk else _PIECE
 
-    def run(self) -> None:
-        batches = list(self._batches())
+    def run(self, skipped: Container[int] = ()) -> None:
+        """Step every parameter but those whose ids are ``skipped``."""
+        batches = list(self._batches(skipped))
         sizes = [nbytes for _, _, nbytes in batches]
         for index in self._pager.reading_ahead(sizes, lambda at: self._tensors(batches[at][1]), READ_AHEAD // 4):
             group, parameters, nbytes = batches[index]
@@ -70,13 +71,13 @@ class PiecewiseUpdate:
             else:
                 self._step_whole(group, parameters)
 
-    def _batches(self) -> Iterator[tuple[Group, list[Tensor], int]]:
+    def _batches(self, skipped: Container[int]) -> Iterator[tuple[Group, list[Tensor], int]]:
         """Small parameters together, and each large one alone."""
         for group in self._optimizer.param_groups:
             batch: list[Tensor] = []
             nbytes = 0
             for parameter in group["params"]:
-                if parameter.grad is None:
+                if parameter.grad is None or id(parameter) in skipped:
                     continue
                 size = parameter.numel() * parameter.itemsize
                 if batch and nbytes + size > self._piece_bytes:
@@ -112,7 +113,7 @@ class PiecewiseUpdate:
         # The pager is told directly, which is far cheaper than watching each operation.
         with _torch.unobserved():
             weights, gradients = flatten(parameter), flatten(parameter.grad)
-            arrays = {name: flatten(value) for name, value in before.items() if _is_array(value)}
+            arrays = {name: flatten(value) for name, value in before.items() if is_array(value)}
             length = self._piece_bytes // parameter.itemsize // 64 * 64
             for start in range(0, len(weights), length):
                 part = slice(start, start + length)
@@ -133,12 +134,12 @@ class PiecewiseUpdate:
     def _collect(self, parameter: Tensor, part: slice, state: State, before: State, after: State) -> None:
         """Gather one slice's state into the whole parameter's."""
         for name, value in state.items():
-            if not _is_array(value):
+            if not is_array(value):
                 after[name] = value
                 continue
             if name not in after:
                 layout = Layout.like(parameter)._replace(dtype=value.dtype)
-                after[name] = before[name] if _is_array(before.get(name)) else self._store.empty(layout)
+                after[name] = before[name] if is_array(before.get(name)) else self._store.empty(layout)
             if not self._store.holds(value):
                 self._pager.copy(flatten(after[name])[part], value)
 
@@ -153,7 +154,7 @@ class PiecewiseUpdate:
             optimizer.param_groups, optimizer.state = whole
 
 
-def _is_array(value: Any) -> bool:
+def is_array(value: Any) -> bool:
     return isinstance(value, Tensor) and value.dim() > 0
 
 

@@ -27,6 +27,8 @@ class Parameters:
         self._pager = pager
         self._link = link
         self._entries: dict[int, _Entry] = {}
+        # The ids of those whose gradients are being averaged, and so may be added to only through autograd's hooks.
+        self.in_flight: set[int] = set()
 
     def refresh(self, parameters: Iterable[Tensor]) -> None:
         """Take in whatever is new, unfrozen or moved out since the last call, and let go of the rest."""
@@ -85,7 +87,7 @@ class Parameters:
 
     def is_unwatched(self, tensor: Tensor) -> bool:
         """Whether ``tensor`` is a parameter on whose gradient the user has no hook."""
-        entry = self._entries.get(id(tensor))
+        entry = None if id(tensor) in self.in_flight else self._entries.get(id(tensor))
         return entry is not None and sum(map(len, _torch.gradient_hooks(tensor))) == len(entry.hooks)
 
     @contextlib.contextmanager

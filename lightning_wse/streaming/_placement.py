@@ -13,6 +13,7 @@ from lightning_wse.streaming._footprint import Footprint
 from lightning_wse.streaming._sizes import format_size
 from lightning_wse.streaming._store import Store, lack_of_room
 from lightning_wse.streaming._tensors import is_plain
+from lightning_wse.streaming.swarmx._groups import Group
 
 Tier = Literal["auto", "host", "disk"]
 
@@ -27,13 +28,21 @@ class Placement:
     available: int
 
 
-def place(store: Store, tier: Tier, parameters: Sequence[Tensor], needed: Footprint, host_cap: int | None) -> Placement:
-    """Put the store on its tier, with room for ``needed``. Under "auto", more than ``host_cap`` bytes go to disk."""
-    memory = _machine.available_memory() + (0 if store.on_disk else store.used) + _on_heap(parameters)
+def place(
+    store: Store, tier: Tier, parameters: Sequence[Tensor], own: Footprint, host_cap: int | None, node: Group
+) -> Placement:
+    """Put the store on its tier, with room for ``own``. Under "auto", more than ``host_cap`` bytes go to disk.
+
+    The ranks of a node draw on the same memory and disk, so they decide together.
+    """
+    needed = Footprint.of_node(node.gather(own))
+    held = sum(node.gather((0 if store.on_disk else store.used) + _on_heap(parameters)))
+    memory = min(node.gather(_machine.available_memory())) + held
     fits = needed.total <= memory * _AUTO_HOST_SHARE and (host_cap is None or needed.total <= host_cap)
-    if tier == "host" or (tier == "auto" and fits and not store.on_disk):
+    needs = f"this run needs {needed}" + (f" for the {node.size} ranks of this node" if node.size > 1 else "")
+    if tier == "host" or (tier == "auto" and fits and not any(node.gather(store.on_disk))):
         if needed.total > memory:
-            raise lack_of_room(f"this run needs {needed}, but only {format_size(memory)} is available", None)
+            raise lack_of_room(f"{needs}, but only {format_size(memory)} is available", None)
         store.take_over(parameters)
         return Placement(None, needed, memory)
 
@@ -48,14 +57,15 @@ def place(store: Store, tier: Tier, parameters: Sequence[Tensor], needed: Footpr
         store.move_to_disk()
     if store.on_disk:
         store.take_over(parameters)
-    disk = _machine.available_disk(store.folder) + (store.size if store.on_disk else 0)
+    held = sum(node.gather(store.size if store.on_disk else 0))
+    disk = min(node.gather(_machine.available_disk(store.folder))) + held
     if needed.total > disk:
-        problem = f"this run needs {needed}, but only {format_size(disk)} is available"
+        problem = f"{needs}, but only {format_size(disk)} is available"
         if tier == "auto":
             problem += f" (and {format_size(memory)} of host memory)"
         raise lack_of_room(problem, store.folder)
     store.move_to_disk()
-    store.reserve(needed.total)
+    store.reserve(own.total)
     return Placement(store.folder, needed, disk)
 
 

@@ -64,7 +64,56 @@ def swap_memory(storage: torch.UntypedStorage, other: torch.UntypedStorage) -> N
     # A storage stops being resizable once NumPy or a file holds its address, which then has to stay valid.
     if not storage.resizable():
         vars(storage).setdefault("_earlier_memory", []).append(other)
+    exchange_memory(storage, other)
+
+
+def exchange_memory(storage: torch.UntypedStorage, other: torch.UntypedStorage) -> None:
+    """Like ``swap_memory``, for a caller who knows that nothing holds the address."""
     storage._swap_data_ptr_(other)  # type: ignore[attr-defined]
+
+
+def accumulator(leaf: Tensor) -> torch.autograd.graph.Node:
+    """The node that adds to a leaf's gradient. Its hooks last only while it or a graph is held."""
+    with torch.enable_grad():
+        return torch.autograd.graph.get_gradient_edge(leaf).node
+
+
+@contextlib.contextmanager
+def before_exports(notify: Callable[[Tensor], None]) -> Iterator[None]:
+    """Tell of each tensor whose memory is about to be handed to NumPy or another library."""
+
+    def notifying(method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def export(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+            notify(tensor)
+            return method(tensor, *args, **kwargs)
+
+        return export
+
+    with (
+        _replace(Tensor, "numpy", notifying(Tensor.numpy)),
+        _replace(Tensor, "__dlpack__", notifying(Tensor.__dlpack__)),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def before_compiling(notify: Callable[[], None]) -> Iterator[None]:
+    from torch._dynamo import callback_handler  # Slow to import.
+
+    callback = callback_handler.register_start_callback(lambda _: notify())
+    try:
+        yield
+    finally:
+        if callback in callback_handler.start_callbacks:
+            callback_handler.remove_start_callback(callback)
+
+
+def has_compiled() -> bool:
+    """Whether ``torch.compile`` has made any code in this process."""
+    from torch._dynamo.convert_frame import output_codes
+
+    return bool(output_codes.seen)
 
 
 def gradient_hooks(tensor: Tensor) -> tuple[dict[int, Any], dict[int, Any]]:

@@ -34,6 +34,13 @@ class Worker:
             while self._jobs:
                 self._jobs.popleft().result()
 
+    def abandon(self) -> None:
+        """Forget every job, without waiting for the one in hand."""
+        self._jobs.clear()
+        if self._executor is not None:
+            self._executor.shutdown(wait=False, cancel_futures=True)
+            self._executor = None
+
     def close(self) -> None:
         """End the thread. A later job starts another."""
         try:

@@ -108,10 +108,9 @@ def test_a_bad_option_is_named(options, error, message):
         WSEStrategy(**options)
 
 
-@pytest.mark.parametrize("options", [{"devices": 2}, {"num_nodes": 2}])
-def test_more_than_one_device_is_refused_rather_than_ignored(options):
-    with pytest.raises(MisconfigurationException, match="runs on one device"):
-        make_trainer("host", **options)
+def test_nccl_is_refused_on_a_cpu():
+    with pytest.raises(MisconfigurationException, match="needs GPUs"):
+        make_trainer({"process_group_backend": "nccl"}, devices=2)
 
 
 def test_a_budget_that_cannot_apply_is_pointed_out():
