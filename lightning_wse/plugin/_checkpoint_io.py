@@ -1,48 +1,45 @@
 """Writes and reads ordinary Lightning checkpoints without holding the whole file in memory."""
 
-import zipfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
-from fsspec.core import url_to_fs
-from fsspec.implementations.local import LocalFileSystem
-from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.plugins import AsyncCheckpointIO, CheckpointIO, TorchCheckpointIO
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from lightning_wse._atomic import atomic_write
-from lightning_wse.streaming._tensors import is_plain, tensors_in
+from lightning_wse.plugin._checkpoint_reader import fetch, read
+from lightning_wse.plugin._checkpoint_writer import write_checkpoint
+from lightning_wse.streaming import _machine
 
 
 class StreamingCheckpointIO(TorchCheckpointIO):
-    """Local files stream. Other file systems are left to Lightning."""
+    """Marks that the strategy handles the files itself, and serves code that calls ``strategy.checkpoint_io``."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None) -> None:
-        target = _local(path)
-        if target is None or storage_options is not None:
-            super().save_checkpoint(checkpoint, path, storage_options)
-            return
-        with atomic_write(target) as file:
-            torch.save(checkpoint, file)
+        if storage_options is not None:
+            raise TypeError(
+                f"save_checkpoint was given storage_options={storage_options!r}, which only a CheckpointIO of your own "
+                "can use. Set a remote file system's options in fsspec's configuration."
+            )
+        write_checkpoint(checkpoint, path)
 
     def load_checkpoint(
-        self,
-        path: str | Path,
-        map_location: Callable[..., Any] | None = lambda storage, location: storage,
-        weights_only: bool | None = None,
+        self, path: str | Path, map_location: Any = None, weights_only: bool | None = None
     ) -> dict[str, Any]:
-        source = _local(path)
-        if source is None or not zipfile.is_zipfile(source):
-            return super().load_checkpoint(path, map_location, weights_only)
-        checkpoint: dict[str, Any] = torch.load(source, map_location, weights_only=weights_only, mmap=True)
-        # Weights and optimizer arrays are copied into MemoryX. The rest would keep the file mapped for the whole run.
-        for key, value in checkpoint.items():
-            for tensor in tensors_in(value):
-                if key != "state_dict" and (key != "optimizer_states" or not tensor.dim()) and is_plain(tensor):
-                    tensor.data = tensor.data.clone()
-        return checkpoint
+        if map_location is not None:
+            return super().load_checkpoint(path, map_location, weights_only is not False)
+        scratch = _machine.default_folder()
+        with fetch(path, scratch) as file:
+            return read(file, path, scratch, weights_only)[0]
 
 
-def _local(path: str | Path) -> Path | None:
-    filesystem, name = url_to_fs(str(path))
-    return Path(name) if isinstance(filesystem, LocalFileSystem) else None
+def checkpoint_io_for(plugin: CheckpointIO) -> CheckpointIO:
+    """Ours in place of Lightning's default. A user's own stays."""
+    layer: Any = plugin
+    while layer is not None:
+        if isinstance(layer, AsyncCheckpointIO):
+            raise MisconfigurationException(
+                "WSEStrategy does not support AsyncCheckpointIO, which copies the whole training state in memory and "
+                "lets the previous checkpoint be deleted before the new one is written. Remove it from `plugins`."
+            )
+        layer = getattr(layer, "checkpoint_io", None)
+    return StreamingCheckpointIO() if type(plugin) is TorchCheckpointIO else plugin
