@@ -190,8 +190,10 @@ def _tensor_spans(file: IO[bytes]) -> list[tuple[int, int]]:
     if file.read(len(_ZIP)) != _ZIP:
         return []
     archive = zipfile.ZipFile(file)
-    if any(name.endswith("/byteorder") and archive.read(name) != b"little" for name in archive.namelist()):
-        return []
+    for each in archive.infolist():
+        # Read directly, because zipfile would refuse a record that was saved without a checksum.
+        if each.filename.endswith("/byteorder") and os.pread(file.fileno(), 3, _data_offset(file, each)) == b"big":
+            return []
     records = {match[1]: each for each in archive.infolist() if (match := _TENSOR_RECORD.fullmatch(each.filename))}
     spans = []
     # torch numbers the storages as it first meets them.
@@ -199,12 +201,15 @@ def _tensor_spans(file: IO[bytes]) -> list[tuple[int, int]]:
         record = records.get(str(number))
         if record is None or record.compress_type != zipfile.ZIP_STORED:
             return []
-        # A record's header is 30 bytes that end with the lengths of the two fields between it and the data.
-        file.seek(record.header_offset + 26)
-        offset = record.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
         if record.file_size:
-            spans.append((offset, record.file_size))
+            spans.append((_data_offset(file, record), record.file_size))
     return spans if all(offset % 16 == 0 for offset, _ in spans) else []
+
+
+def _data_offset(file: IO[bytes], record: zipfile.ZipInfo) -> int:
+    """A record's header is 30 bytes that end with the lengths of the two fields between it and the data."""
+    lengths = struct.unpack("<HH", os.pread(file.fileno(), 4, record.header_offset + 26))
+    return record.header_offset + 30 + sum(lengths)
 
 
 @contextlib.contextmanager
