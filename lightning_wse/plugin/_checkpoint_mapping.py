@@ -3,9 +3,13 @@
 import errno
 import mmap
 import os
+import re
 import shutil
+import struct
+import sys
 import tempfile
 import weakref
+import zipfile
 from pathlib import Path
 from typing import IO, Any
 
@@ -15,11 +19,26 @@ import torch
 from lightning_wse.streaming import _libc, _machine, _torch
 from lightning_wse.streaming._sizes import KIB, format_size
 from lightning_wse.streaming._store import lack_of_room
-from lightning_wse.streaming._tensors import Layout, address_of, is_plain, tensors_in
+from lightning_wse.streaming._tensors import Layout, address_of, as_bytes, is_plain, tensors_in
 
+ZIP_START = b"PK\x03\x04"
+TENSOR_RECORD = re.compile(r"[^/]*/data/.+")
 _MAP_NORESERVE = 0x4000
+_SPAN = struct.Struct("<QQ")  # The offset and size of a record's data.
 # Step counts, scores and random states are kept by whoever loads them, and must not keep the file mapped.
 _SMALLEST_MAPPED = 16 * KIB
+
+
+def is_mappable(file: IO[bytes]) -> bool:
+    """Whether the tensors lie in the file as they must in memory. They do in whatever a recent torch wrote here."""
+    if os.pread(file.fileno(), len(ZIP_START), 0) != ZIP_START:
+        return False
+    return all(
+        record.compress_type == zipfile.ZIP_STORED
+        and not (TENSOR_RECORD.fullmatch(record.filename) and _offset(file, record) % 16)
+        and not (record.filename.endswith("/byteorder") and _content(file, record) != sys.byteorder.encode())
+        for record in zipfile.ZipFile(file).infolist()
+    )
 
 
 class MappedFile:
@@ -41,15 +60,35 @@ class MappedFile:
         self._start, self._size = np.frombuffer(memory, np.uint8).ctypes.data, len(memory)
         self._tensors: list[weakref.ref[torch.Tensor]] = []
 
-    def storage(self, offset: int, nbytes: int) -> torch.UntypedStorage:
-        with _torch.unobserved():
-            data = torch.frombuffer(self._owned, dtype=torch.uint8, offset=offset, count=nbytes)
-            return (data.clone() if nbytes < _SMALLEST_MAPPED else data).untyped_storage()
+    def load(self, file: IO[bytes], weights_only: bool) -> Any:
+        """Unpickle the checkpoint. From then on, only its tensors keep the file mapped.
 
-    def hand_over(self, checkpoint: Any) -> None:
-        """From here on, only the checkpoint's tensors keep the file mapped."""
+        torch's own mapping reserves memory for the whole file, so the kernel refuses one larger than RAM. torch maps
+        a small stand-in instead, in which each tensor's record only tells where the real one is.
+        """
+        with open(os.memfd_create("checkpoint"), "wb") as stand_in:
+            with zipfile.ZipFile(stand_in, "w") as archive:
+                for record in zipfile.ZipFile(file).infolist():
+                    if TENSOR_RECORD.fullmatch(record.filename) and record.file_size >= _SPAN.size:
+                        archive.writestr(record.filename, _SPAN.pack(_offset(file, record), record.file_size))
+                    # This record would let torch calculate offsets from sizes.
+                    elif not record.filename.endswith("/.format_version"):
+                        archive.writestr(record.filename, _content(file, record))
+            stand_in.flush()
+            alias = f"/proc/self/fd/{stand_in.fileno()}"
+            checkpoint = torch.load(alias, self._real_storage, weights_only=weights_only, mmap=True)
         self._tensors = [weakref.ref(tensor) for tensor in tensors_in(checkpoint) if self._holds(tensor)]
         self._owned = None
+        return checkpoint
+
+    def _real_storage(self, storage: Any, location: str) -> Any:
+        with _torch.unobserved():
+            if storage.nbytes() >= _SPAN.size:
+                offset, nbytes = _SPAN.unpack(bytes(as_bytes(storage)[: _SPAN.size].tolist()))
+                storage = torch.frombuffer(
+                    self._owned, dtype=torch.uint8, offset=offset, count=nbytes
+                ).untyped_storage()
+            return storage.clone() if storage.nbytes() < _SMALLEST_MAPPED else storage
 
     def _holds(self, tensor: torch.Tensor) -> bool:
         return is_plain(tensor) and 0 <= address_of(tensor) - self._start < self._size
@@ -76,6 +115,18 @@ class MappedFile:
                     copies[storage.data_ptr()] = storage.clone()
                 with torch.inference_mode(tensor.is_inference()):
                     tensor.data = Layout.of(tensor).view(copies[storage.data_ptr()])
+
+
+def _offset(file: IO[bytes], record: zipfile.ZipInfo) -> int:
+    """A record's header is 30 bytes that end with the lengths of the two fields between it and the data."""
+    lengths = struct.unpack("<HH", os.pread(file.fileno(), 4, record.header_offset + 26))
+    return record.header_offset + 30 + sum(lengths)
+
+
+def _content(file: IO[bytes], record: zipfile.ZipInfo) -> bytes:
+    # zipfile would refuse a record that was saved without a checksum.
+    file.seek(_offset(file, record))
+    return file.read(record.file_size)
 
 
 def _map_copy(file: IO[bytes], scratch: Path) -> mmap.mmap:

@@ -1,11 +1,11 @@
 """Fetches a checkpoint, proves it whole, and opens it without reading its tensors into memory."""
 
 import contextlib
+import functools
 import os
 import pickle
 import re
 import shutil
-import struct
 import tempfile
 import urllib.request
 import zipfile
@@ -18,15 +18,13 @@ import torch
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
-from lightning_wse.plugin._checkpoint_mapping import MappedFile
+from lightning_wse.plugin._checkpoint_mapping import TENSOR_RECORD, ZIP_START, MappedFile, is_mappable
 from lightning_wse.streaming import _machine
 from lightning_wse.streaming._sizes import MIB
 
 LIGHTNING_VERSION = "pytorch-lightning_version"
-_ZIP = b"PK\x03\x04"
 # What torch.save wrote before torch 1.6. It has no checksums, and cannot be mapped.
 _LEGACY = pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol=2)
-_TENSOR_RECORD = re.compile(r"[^/]*/data/(.+)")
 _FOLDER_ATTRIBUTE = 0x10
 _PIECE = 4 * MIB
 
@@ -50,24 +48,13 @@ def fetch(path: str | Path, scratch: Path) -> IO[bytes]:
 
 def read(file: IO[bytes], path: str | Path, scratch: Path, weights_only: bool | None) -> tuple[Any, MappedFile | None]:
     """What a file from ``fetch`` holds, and the mapping that its tensors view, unless it cannot be mapped."""
-    spans = _tensor_spans(file)
-    if not spans:
-        with _unpickling(file, path):
+    with _unpickling(file, path):
+        mappable = is_mappable(file)
+    mapped = MappedFile(file, scratch) if mappable else None
+    with _unpickling(file, path):
+        if mapped is None:
             return torch.load(file, "cpu", weights_only=weights_only is not False, mmap=False), None
-    mapped = MappedFile(file, scratch)
-    pending = iter(spans)
-
-    def from_mapping(blank: torch.UntypedStorage, _: str) -> torch.UntypedStorage:
-        if not blank.nbytes():
-            return blank
-        offset, nbytes = next(pending, (0, 0))
-        if nbytes != blank.nbytes():
-            raise ValueError(f"a tensor of {blank.nbytes()} bytes has a record of {nbytes}")
-        return mapped.storage(offset, nbytes)
-
-    # torch's own mmap=True reserves memory for the whole file, so the kernel refuses one that is larger than RAM.
-    with _unpickling(file, path), torch.serialization.skip_data():
-        return torch.load(file, from_mapping, weights_only=weights_only is not False, mmap=False), mapped
+        return mapped.load(file, weights_only is not False), mapped
 
 
 def read_outline(path: str, weights_only: bool | None) -> dict[str, Any]:
@@ -152,7 +139,7 @@ def _verify(file: IO[bytes], path: str | Path, *, tensors: bool) -> None:
         return
     if not start:
         raise _damaged(path, "it is empty")
-    if not start.startswith(_ZIP):
+    if not start.startswith(ZIP_START):
         raise CheckpointError.about(
             path, f"it starts with {start!r}, so it is damaged or not a checkpoint. Name a file that a Trainer saved."
         )
@@ -168,48 +155,19 @@ def _verify(file: IO[bytes], path: str | Path, *, tensors: bool) -> None:
     if not any(record.CRC for record in records):
         return  # Saved with torch's checksums turned off.
     for record in records:
-        if tensors or not _TENSOR_RECORD.fullmatch(record.filename):
+        if tensors or not TENSOR_RECORD.fullmatch(record.filename):
             try:
-                # torch would hand out uninitialised memory for a record that claims to be a folder.
-                if record.external_attr & _FOLDER_ATTRIBUTE and record.file_size:
-                    raise zipfile.BadZipFile(f"Bad attributes for file {record.filename!r}")
                 with archive.open(record) as stream:
-                    while stream.read(_PIECE):
-                        pass
+                    size = sum(map(len, iter(functools.partial(stream.read, _PIECE), b"")))
+                # torch would hand out uninitialised memory for a record that claims to be a folder.
+                if size != record.file_size or (size and record.external_attr & _FOLDER_ATTRIBUTE):
+                    raise zipfile.BadZipFile(f"Bad header for file {record.filename!r}")
             except Exception as error:  # A changed header can raise nearly anything.
                 raise _damaged(path, f"it is damaged ({_brief(error)})") from error
 
 
 def _damaged(path: str | Path, problem: str) -> CheckpointError:
     return CheckpointError.about(path, f"{problem}. Nothing was loaded. Copy it again, or use an earlier checkpoint.")
-
-
-def _tensor_spans(file: IO[bytes]) -> list[tuple[int, int]]:
-    """The offset and size of each storage, in the order of unpickling. None at all if any of them cannot be mapped."""
-    file.seek(0)
-    if file.read(len(_ZIP)) != _ZIP:
-        return []
-    archive = zipfile.ZipFile(file)
-    for each in archive.infolist():
-        # Read directly, because zipfile would refuse a record that was saved without a checksum.
-        if each.filename.endswith("/byteorder") and os.pread(file.fileno(), 3, _data_offset(file, each)) == b"big":
-            return []
-    records = {match[1]: each for each in archive.infolist() if (match := _TENSOR_RECORD.fullmatch(each.filename))}
-    spans = []
-    # torch numbers the storages as it first meets them.
-    for number in range(len(records)):
-        record = records.get(str(number))
-        if record is None or record.compress_type != zipfile.ZIP_STORED:
-            return []
-        if record.file_size:
-            spans.append((_data_offset(file, record), record.file_size))
-    return spans if all(offset % 16 == 0 for offset, _ in spans) else []
-
-
-def _data_offset(file: IO[bytes], record: zipfile.ZipInfo) -> int:
-    """A record's header is 30 bytes that end with the lengths of the two fields between it and the data."""
-    lengths = struct.unpack("<HH", os.pread(file.fileno(), 4, record.header_offset + 26))
-    return record.header_offset + 30 + sum(lengths)
 
 
 @contextlib.contextmanager

@@ -109,7 +109,7 @@ class Checkpoints(Ranks):
                     raise not_lightning(checkpoint_path, LIGHTNING_VERSION)
         self._loaded_path = checkpoint_path
         if mapped is not None:
-            self._start_loading(checkpoint, mapped)
+            self._start_loading(mapped)
         return checkpoint
 
     @contextlib.contextmanager
@@ -132,7 +132,7 @@ class Checkpoints(Ranks):
                 file = file or stack.enter_context(fetch(path, scratch))
             yield file
 
-    def _start_loading(self, checkpoint: dict[str, Any], mapped: MappedFile) -> None:
+    def _start_loading(self, mapped: MappedFile) -> None:
         """The sweep outlasts this call, because callbacks read the checkpoint and write the weights between ours."""
         store = self._engine.store
 
@@ -140,7 +140,6 @@ class Checkpoints(Ranks):
             mapped.release()
             store.release()
 
-        mapped.hand_over(checkpoint)
         self._loading = (mapped, contextlib.ExitStack())
         self._loading[1].enter_context(sweeping(release, mapped.in_use))
 

@@ -79,7 +79,10 @@ def test_no_flipped_byte_changes_what_is_loaded(tmp_path):
     content = {"pytorch-lightning_version": L.__version__, "state_dict": {"a": torch.rand(5), "b": torch.rand(5)}}
     data, strategy, path = saved(content), make_trainer("host").strategy, tmp_path / "a.ckpt"
     refusals = []
-    for position in range(len(data)):
+    # Of the padding, which is made of this letter, a few bytes stand for all.
+    positions = [position for position, byte in enumerate(data) if byte != ord("Z") or position % 16 == 0]
+    for position in positions:
+        path.unlink(missing_ok=True)  # Truncating it instead would wait for the disk.
         path.write_bytes(flipped(data, position, 0xFF))
         try:
             loaded = strategy.checkpoint_io.load_checkpoint(path)
@@ -87,7 +90,7 @@ def test_no_flipped_byte_changes_what_is_loaded(tmp_path):
             refusals.append(str(error))
         else:
             assert saved(loaded) == data, position
-    assert len(refusals) > len(data) // 3
+    assert len(refusals) > len(positions) // 3
     assert all(str(path) in message for message in refusals)
 
 

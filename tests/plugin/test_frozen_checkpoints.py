@@ -5,7 +5,7 @@ import copy
 import lightning as L
 import pytest
 import torch
-from harness import Task, assert_same, batches, make_trainer
+from harness import PATHS, Task, assert_same, batches, make_trainer
 from lightning.pytorch.callbacks import BaseFinetuning, WeightAveraging
 from torch import nn
 from zoo import VOCABULARY, WIDTH, error
@@ -32,10 +32,9 @@ BUFFERS = {"model.norm.running_mean", "model.norm.running_var", "model.norm.num_
 
 
 def trainer_for(path, exclude, **options):
-    trainer = make_trainer(path, **options)
     if exclude:
-        trainer.strategy._exclude_frozen = True
-    return trainer
+        path = (PATHS[path] if isinstance(path, str) else path) | {"exclude_frozen_parameters": True}
+    return make_trainer(path, **options)
 
 
 def fit(path, *, exclude=False, build=lambda: Task(Adapted), resume=None, seed=0, **options):
