@@ -128,10 +128,20 @@ class CopyingMode(TorchFunctionMode):
         with _torch.without_function_modes():
             tensors = [] if name in _ACROSS_DEVICES else list(tensors_in((args, kwargs)))
             mixed = any(each.device == self._link.device for each in tensors) and any(map(self._store.holds, tensors))
-        if not (self._apart and mixed):
+        if self._apart and mixed:
+            with self.switched(True):
+                return func(*args, **kwargs)
+        try:
             return func(*args, **kwargs)
-        with self.switched(True):
-            return func(*args, **kwargs)
+        except RuntimeError:
+            if not self._has_strays(tensors):
+                raise
+        return self._with_strays(func, name, args, kwargs, {})
+
+    def _has_strays(self, tensors: list[Tensor]) -> bool:
+        """Asked only after a failure, since some operations are meant to take lengths or indices on the host."""
+        with _torch.without_function_modes():
+            return self._apart and {each.device.type for each in tensors} == {"cpu", self._link.device.type}
 
     def _get(self, func: Any, attribute: str, tensor: Tensor) -> Any:
         if attribute == "grad":
@@ -158,9 +168,13 @@ class CopyingMode(TorchFunctionMode):
     def _compute(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tensors = list(tensors_in((args, kwargs)))
         stored = {id(tensor): tensor for tensor in tensors if self._is_stored(tensor)}
-        targets = {id(tensor) for tensor in tensors_in(args[:1])} if is_in_place(name) else set()
         if not stored:
-            return self._on_device(func, args, kwargs, stored, targets)
+            try:
+                return self._on_device(func, args, kwargs, stored, _targets(name, args))
+            except RuntimeError:
+                if not self._has_strays(tensors):
+                    raise
+            return self._with_strays(func, name, args, kwargs, stored)
         # Clipping and averaging take every weight or gradient in one call.
         if name.startswith("_foreach_") and all(id(each) in stored or not each.dim() for each in tensors):
             return self._on_host(func, name, args, kwargs)
@@ -170,16 +184,21 @@ class CopyingMode(TorchFunctionMode):
             if (result := self._too_large.product_in_tiles(name, args, kwargs)) is not None:
                 return result
         if self._apart and name not in _ACROSS_DEVICES:
-            # What a hook derives from a weight, such as a pruning mask or an average, is left on the host.
-            strays = {id(each): each for each in tensors if id(each) not in stored and each.is_cpu}
-            if targets and targets <= strays.keys():
-                self._link.settle()
-                args, kwargs = map_tensors(Tensor.cpu, (args, kwargs))
-                return func(*args, **kwargs)
-            moved = {
-                key: each.to(self._link.device) for key, each in strays.items() if each.dim() and key not in targets
-            }
-            args, kwargs = map_tensors(lambda tensor: moved.get(id(tensor), tensor), (args, kwargs))
+            return self._with_strays(func, name, args, kwargs, stored)
+        return self._on_device(func, args, kwargs, stored, _targets(name, args))
+
+    def _with_strays(
+        self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], stored: dict[int, Tensor]
+    ) -> Any:
+        """What a hook derives from a weight, such as a pruning mask or an average, is left on the host."""
+        targets = _targets(name, args)
+        strays = {id(each): each for each in tensors_in((args, kwargs)) if id(each) not in stored and each.is_cpu}
+        if targets and targets <= strays.keys():
+            self._link.settle()
+            args, kwargs = map_tensors(Tensor.cpu, (args, kwargs))
+            return func(*args, **kwargs)
+        moved = {key: each.to(self._link.device) for key, each in strays.items() if each.dim() and key not in targets}
+        args, kwargs = map_tensors(lambda tensor: moved.get(id(tensor), tensor), (args, kwargs))
         return self._on_device(func, args, kwargs, stored, targets)
 
     def _on_device(
@@ -219,3 +238,7 @@ class CopyingMode(TorchFunctionMode):
                 stacklevel=2,
             )
         return self._sender.send(tensor)
+
+
+def _targets(name: str, args: tuple[Any, ...]) -> set[int]:
+    return {id(tensor) for tensor in tensors_in(args[:1])} if is_in_place(name) else set()
