@@ -38,10 +38,10 @@ class Outputs:
         self._pager = pager
 
     def produce(
-        self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], stored: Sequence[Tensor]
+        self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], stored: Sequence[Tensor], always: bool
     ) -> Tensor | None:
         """The operation's result in the store, or None, with nothing run, if it belongs on the heap."""
-        if not self._belongs_in_store(func, args, kwargs, stored):
+        if not (always or self._belongs_in_store(func, args, kwargs, stored)):
             return None
         layout = _result_layout(func, args, kwargs)
         if layout is None:

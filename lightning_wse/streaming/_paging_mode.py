@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lightning_wse.streaming import _lookups, _operators, _torch
 from lightning_wse.streaming._buffers import Buffers
+from lightning_wse.streaming._derived import Derived
 from lightning_wse.streaming._outputs import Outputs
 from lightning_wse.streaming._pager import READ_AHEAD, Pager
 from lightning_wse.streaming._store import Store
@@ -31,6 +32,7 @@ class PagingMode(TorchDispatchMode):
         self._pager = pager
         self._buffers = buffers
         self._outputs = Outputs(store, pager)
+        self._derived = Derived(store, pager)
         self._owner = os.getpid()
         self._entered = False
 
@@ -77,12 +79,27 @@ class PagingMode(TorchDispatchMode):
             if result is not None:
                 return result
         tensors = list(tensors_in((args, kwargs)))
+        if func is torch.ops.aten.copy_.default and len(tensors) == 2:
+            self._derived.before_copy(*tensors)
+        if not self._derived.covers(func, tensors):
+            return self._compute(func, args, kwargs, tensors, derived=False)
+        result = self._compute(func, args, kwargs, tensors, derived=True)
+        self._derived.add(result)
+        return result
+
+    def _compute(
+        self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Tensor], derived: bool
+    ) -> Any:
+        def run() -> Any:
+            # A reused buffer outlives its tensor, so it would not show when a derived result has been dropped.
+            return func(*args, **kwargs) if derived else self._buffers.run(func, args, kwargs, tensors)
+
         stored = [tensor for tensor in tensors if self._store.holds(tensor)]
-        result = self._outputs.produce(func, args, kwargs, stored)
+        result = self._outputs.produce(func, args, kwargs, stored, always=derived and self._derived.overflows())
         if result is not None:
             return result
         if not stored:
-            return self._buffers.run(func, args, kwargs, tensors)
+            return run()
         targets = {
             id(tensor)
             for index, name in _operators.written_arguments(func)
@@ -92,7 +109,7 @@ class PagingMode(TorchDispatchMode):
         written = [tensor for tensor in stored if id(tensor) in targets]
         listwise = _operators.is_listwise(func)
         if self._pager.use(read, written, learn=not listwise):
-            return self._buffers.run(func, args, kwargs, tensors)
+            return run()
         if listwise and len(args[0]) > 1:
             return self._one_by_one(func, args, kwargs)
         with self._pager.sweeping(read, written):

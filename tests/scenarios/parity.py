@@ -1,0 +1,26 @@
+"""Compares a piece of user code under streaming with the same code under plain Lightning."""
+
+import functools
+
+import pytest
+import torch
+from harness import assert_same
+
+each_path = pytest.mark.parametrize("path", ["host", "disk", "copy"])
+
+
+@functools.cache
+def plain_run(run, *options):
+    return run("plain", *options)
+
+
+def matches_plain(run, path, *options, exact=True):
+    """``run(path, *options)`` returns a trained module. What it appends to ``losses`` is compared too."""
+    streamed = run(path, *options)
+    assert streamed.losses
+    assert_same(streamed, plain_run(run, *options), exact)
+    return streamed
+
+
+def sgd(module):
+    return torch.optim.SGD([each for each in module.parameters() if each.requires_grad], lr=0.05, momentum=0.9)
