@@ -113,7 +113,7 @@ def grouped(task):
 @pytest.mark.filterwarnings("error:.*lr_scheduler.step.*", "error:.*has been overridden.*")
 @pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize("algorithm", ["norm", "value"])
-def test_groups_schedulers_accumulation_and_clipping(algorithm, path):
+def test_scenario_02_my_own_optimizer_groups_and_scheduler_with_accumulation_and_clipping(algorithm, path):
     options = {"gradient_clip_algorithm": algorithm, "gradient_clip_val": 0.005, "accumulate_grad_batches": 4}
     streamed, expected = (train(each, lambda: Task(MLP, grouped), max_epochs=2, **options) for each in (path, "plain"))
     assert_same(streamed, expected)

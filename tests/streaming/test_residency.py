@@ -117,7 +117,7 @@ class HugeTable(nn.Module):
 
 @pytest.mark.parametrize("transfer", ["auto", "copy"])
 @pytest.mark.parametrize("tied", [False, True], ids=["alone", "tied"])
-def test_a_table_far_larger_than_the_budget_needs_no_tuning(tied, transfer):
+def test_scenario_12_a_table_far_larger_than_the_budget_needs_no_tuning(tied, transfer):
     def run(path):
         return train(path, lambda: Task(lambda: HugeTable(tied)), data=batches(2), gradient_clip_val=0.01)
 

@@ -1,0 +1,69 @@
+"""torch.compile, applied in each of the usual places."""
+
+import contextlib
+
+import pytest
+import torch
+from harness import EvaluatedTask, batches, make_trainer
+from parity import matches_plain, plain_run
+from torch._dynamo.backends.debugging import aot_eager
+from zoo import Matrices
+
+
+class Counting:
+    """The aot_eager backend, which counts its graphs and their runs."""
+
+    def __init__(self):
+        self.graphs = self.runs = 0
+
+    def __call__(self, graph, inputs):
+        self.graphs += 1
+        compiled = aot_eager(graph, inputs)
+
+        def run(*args):
+            self.runs += 1
+            return compiled(*args)
+
+        return run
+
+
+class Quiet(EvaluatedTask):
+    def guard(self):
+        return contextlib.nullcontext()
+
+    def training_step(self, tokens):
+        return self(tokens)
+
+    def on_train_batch_end(self, output, *_):
+        self.losses.append(output["loss"].item())
+
+
+def compiled(path, where):
+    torch.compiler.reset()
+    backend = Counting()
+    trainer = make_trainer(path)
+    torch.manual_seed(0)
+    with trainer.init_module():
+        module = given = Quiet(Matrices)
+    if where == "whole":
+        given = torch.compile(module, backend=backend)
+    elif where == "inner":
+        module.model = torch.compile(module.model, backend=backend, fullgraph=True)
+    elif where == "function":
+        module.model.forward = torch.compile(module.model.forward, backend=backend, fullgraph=True)
+    else:
+        module.configure_model = lambda: module.model.compile(backend=backend, fullgraph=True)
+    trainer.fit(given, batches(3))
+    module.counts = backend.graphs, backend.runs
+    return module
+
+
+@pytest.mark.parametrize(("where", "path"), [("whole", "host"), ("whole", "disk"), ("inner", "disk")])
+def test_a_cpu_runs_the_compiled_graph(where, path):
+    assert matches_plain(compiled, path, where).counts == plain_run(compiled, where).counts == (1, 3)
+
+
+@pytest.mark.parametrize("where", ["whole", "inner", "configure_model"])
+def test_the_copying_path_runs_eagerly_and_says_so(where):
+    with pytest.warns(UserWarning, match="compile has no effect"):
+        assert matches_plain(compiled, "copy", where).counts == (0, 0)
