@@ -176,11 +176,8 @@ class WSEStrategy(Support, ExactResume, Checkpoints):
         assert self.lightning_module is not None
         self.pre_backward(closure_loss)
         closure_loss = self.precision_plugin.pre_backward(closure_loss, self.lightning_module)
-        replica = self._engine.replica
-        with (
-            contextlib.nullcontext() if replica is None else replica.backward(self._averages),
-            self._engine.computing(),
-        ):
+        replica = self._engine.replica if self._averages else None
+        with replica.averaging() if replica else contextlib.nullcontext(), self._engine.computing():
             self.precision_plugin.backward(closure_loss, self.lightning_module, optimizer, *args, **kwargs)
         closure_loss = self.precision_plugin.post_backward(closure_loss, self.lightning_module)
         self.post_backward(closure_loss)

@@ -176,7 +176,8 @@ class Engine:
             self._run.enter_context(replica.running())
             if self._cache is not None:
                 self._cache.before_edit = replica.loans.end
-        self.refresh()
+        # An earlier run's gradients are about to be dropped.
+        self._parameters.refresh(parameters, gradients=False)
         for optimizer in optimizers:
             self.manage(optimizer)
         if replica is not None:

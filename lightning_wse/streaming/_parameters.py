@@ -29,8 +29,10 @@ class Parameters:
         self._entries: dict[int, _Entry] = {}
         # The ids of those whose gradients are being averaged, and so may be added to only through autograd's hooks.
         self.in_flight: set[int] = set()
+        # The ids of those that a backward pass has reached, until the replicas average their gradients.
+        self.reached: set[int] = set()
 
-    def refresh(self, parameters: Iterable[Tensor]) -> None:
+    def refresh(self, parameters: Iterable[Tensor], gradients: bool = True) -> None:
         """Take in whatever is new, unfrozen or moved out since the last call, and let go of the rest."""
         previous, self._entries = self._entries, {}
         with _torch.unobserved():
@@ -45,7 +47,8 @@ class Parameters:
             for parameter, hooks in self._entries.values():
                 if self._store.holds(parameter):
                     self._pager.weights.add(parameter.untyped_storage().data_ptr())
-                    self._keep_gradient(parameter, may_be_shared=True)
+                    if gradients:
+                        self._keep_gradient(parameter, may_be_shared=True)
                     self._watch(parameter, hooks)
 
     def take_back(self, tensor: Tensor) -> bool:
@@ -60,11 +63,16 @@ class Parameters:
     def _watch(self, parameter: Tensor, hooks: list[RemovableHandle]) -> None:
         if hooks or not (parameter.requires_grad and parameter.is_leaf):
             return
-        hooks.append(parameter.register_post_accumulate_grad_hook(self._keep_gradient))
+        hooks.append(parameter.register_post_accumulate_grad_hook(self._after_gradient))
         if self._link is not None:
-            hooks.append(parameter.register_hook(self._wait_for_downloads))
+            hooks.append(parameter.register_hook(functools.partial(self._before_gradient, id(parameter))))
 
-    def _wait_for_downloads(self, gradient: Tensor | None) -> None:
+    def _after_gradient(self, parameter: Tensor) -> None:
+        self.reached.add(id(parameter))
+        self._keep_gradient(parameter)
+
+    def _before_gradient(self, key: int, gradient: Tensor | None) -> None:
+        self.reached.add(key)
         # Autograd is about to add to a gradient that a download may still be writing.
         if gradient is not None and self._link is not None:
             self._link.settle()

@@ -66,7 +66,7 @@ def through_nccl():
     engine.start(model.cpu(), groups=Groups.create(0, timedelta(minutes=1)))
     with engine.computing():
         loss = model(tokens)
-    with engine.replica.backward(True), engine.computing():
+    with engine.replica.averaging(), engine.computing():
         loss.backward()
     engine.stop()
     torch.testing.assert_close([parameter.grad for parameter in model.parameters()], expected)

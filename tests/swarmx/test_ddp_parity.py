@@ -99,6 +99,33 @@ class Alternating(Task):
             optimizer.zero_grad()
 
 
+class Drifting(Task):
+    """Local SGD: most steps follow each rank's own gradient, and then the weights are averaged."""
+
+    def __init__(self):
+        super().__init__(MLP, sgd)
+        self.automatic_optimization = False
+
+    def training_step(self, tokens, index):
+        loss = super().training_step(tokens)
+        self.manual_backward(loss) if index % 3 == 0 else loss.backward()
+        self.optimizers().step()
+        self.zero_grad(set_to_none=False)
+        if index % 3 == 2:
+            for parameter in self.parameters():
+                parameter.data.copy_(self.all_gather(parameter.data).mean(0))
+
+
+class Unfreezing(L.Callback):
+    def setup(self, trainer, module, stage):
+        self.late = list(module.parameters())[:3]
+        module.make_optimizer = lambda module: optim.AdamW(list(module.parameters())[3:])
+
+    def on_train_epoch_start(self, trainer, module):
+        if trainer.current_epoch == 1:
+            trainer.optimizers[0].add_param_group({"params": self.late})
+
+
 class Subclassed(optim.AdamW):
     pass
 
@@ -113,6 +140,8 @@ JOBS = {
     "experts-sgd": (lambda: Task(Experts, sgd), lambda: CLIPPED),
     "mlp-sgd": (lambda: Task(MLP, sgd), lambda: CLIPPED),
     "buffers-and-metrics": (Measured, lambda: {"validates": True, "val_check_interval": 3, **CLIPPED}),
+    "local-steps": (Drifting, dict),
+    "added-group": (Task, lambda: {"callbacks": Unfreezing()}),
     "manual": (Alternating, dict),
     "sparse": (lambda: Task(MODELS["sparse-gradients"], lambda module: optim.SGD(module.parameters(), lr=0.1)), dict),
     "adafactor": (with_optimizer(optim.Adafactor), lambda: CLIPPED),
@@ -267,20 +296,3 @@ def repeated():
 
 def test_fit_then_test_then_fit_again():
     on_ranks(repeated)
-
-
-class Unfreezing(L.Callback):
-    def setup(self, trainer, module, stage):
-        self.late = list(module.parameters())[:3]
-        module.make_optimizer = lambda module: optim.AdamW(list(module.parameters())[3:])
-
-    def on_train_epoch_start(self, trainer, module):
-        if trainer.current_epoch == 1:
-            trainer.optimizers[0].add_param_group({"params": self.late})
-
-
-JOBS["added-group"] = Task, lambda: {"callbacks": Unfreezing()}
-
-
-def test_parameters_that_join_the_optimizer_later():
-    on_ranks(compare, "JOBS", "added-group", ["disk"])

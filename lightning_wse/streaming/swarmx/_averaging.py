@@ -103,10 +103,10 @@ class Averager:
             target.copy_(source)
 
     @torch.no_grad()
-    def average_alone(self, parameter: Tensor, used: bool, everyone: Group) -> None:
+    def average_alone(self, parameter: Tensor, everyone: Group) -> None:
         """For a sparse gradient, or that of a tensor subclass."""
         gradient = parameter.grad
-        reports = everyone.gather((used and gradient is not None, gradient is not None and not gradient.is_sparse))
+        reports = everyone.gather((gradient is not None, gradient is not None and not gradient.is_sparse))
         if not any(used for used, _ in reports):
             return
         if any(dense for _, dense in reports):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_wse.streaming._pager import Pager
 from lightning_wse.streaming._store import Store
-from lightning_wse.streaming._tensors import Layout, is_plain
+from lightning_wse.streaming._tensors import Layout, is_dense, is_plain
 from lightning_wse.streaming.swarmx._groups import Group
 from lightning_wse.streaming.swarmx._loans import PIECE, pieces, same_bytes
 
@@ -67,5 +67,5 @@ def broadcast_buffers(buffers: Iterable[Tensor]) -> None:
         if dist.get_rank():
             for buffer, values in zip(kind, flat.split([buffer.numel() for buffer in kind]), strict=True):
                 # An expanded buffer cannot be written, and is usually constant.
-                if not torch.equal(buffer, values.view(buffer.shape)):
+                if is_dense(buffer) or not torch.equal(buffer, values.view(buffer.shape)):
                     buffer.copy_(values.view(buffer.shape))

@@ -24,6 +24,8 @@ from lightning_wse.streaming.swarmx._reduction import Reduction
 from lightning_wse.streaming.swarmx._sharing import Sharing
 from lightning_wse.streaming.swarmx._write_guard import WriteGuard
 
+_TABLES = (torch.nn.Embedding, torch.nn.EmbeddingBag)
+
 
 class Replica:
     """Lasts one run. Every method is collective."""
@@ -40,7 +42,7 @@ class Replica:
         self._guard = WriteGuard(self.loans)
         self._sharing = Sharing(groups.node, self.loans, self._guard)
         averager = Averager(groups.gradients, store, pager, link)
-        self._reduction = Reduction(groups.everyone, averager, parameters.in_flight)
+        self._reduction = Reduction(groups.everyone, averager, parameters)
         self._split: list[Optimizer] = []
         self._whole: list[Optimizer] = []
         check_same_model(
@@ -105,17 +107,13 @@ class Replica:
         if self._groups.node.size == 1:
             run(set())
             return
-        self._sharing.reconcile(self._shareable(), self._split)
+        self._sharing.reconcile(self._shareable(), self._split, self._reduction.unaveraged(parameters_of(optimizer)))
         self._sharing.update(optimizer, self._split, run)
         self._keep_from_compiled_code()
 
-    def backward(self, averages: bool) -> contextlib.AbstractContextManager[None]:
+    def averaging(self) -> contextlib.AbstractContextManager[None]:
+        """Around a backward pass."""
         parameters = [parameter for parameter in self._parameters() if parameter.numel()]
-        if not averages:
-            return self._reduction.deferred(parameters)
         tables = (each for each in self._module.modules() if isinstance(each, _TABLES) and each.sparse)
         irregular = {id(table.weight) for table in tables} | {id(each) for each in parameters if not is_plain(each)}
-        return self._reduction.averaged(parameters, irregular)
-
-
-_TABLES = (torch.nn.Embedding, torch.nn.EmbeddingBag)
+        return self._reduction.averaging(parameters, irregular)

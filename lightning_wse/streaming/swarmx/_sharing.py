@@ -1,7 +1,7 @@
 """Keeps one copy of the weights and optimizer state on each node, and splits the update among its ranks."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -49,15 +49,21 @@ class Sharing:
         self._guard = guard
         self._shared: dict[int, _Unit] = {}  # As last agreed, by position among the parameters.
 
-    def reconcile(self, parameters: Sequence[Tensor], optimizers: Sequence[Optimizer]) -> None:
-        """Share whatever is the same on all ranks. Each keeps its own copy of the rest, and updates that itself."""
+    def reconcile(
+        self, parameters: Sequence[Tensor], optimizers: Sequence[Optimizer], diverging: Container[int] = ()
+    ) -> None:
+        """Share whatever is the same on all ranks, unless its id is among the ``diverging`` on one of them.
+
+        Each rank keeps its own copy of the rest, and updates that itself.
+        """
         with _torch.unobserved():
             self.owners.assign(parameters, optimizers)
             units = {index: self._unit(each, optimizers) for index, each in enumerate(parameters)}
             self._shared = {index: unit for index, unit in units.items() if self._is_as_agreed(index, unit)}
             changed = units.keys() - self._shared.keys()
             unfit = {index for index in changed if not all(map(self._loans.can_cover, units[index].tensors.values()))}
-            report = changed, unfit, self._loans.has_others(self._tensors())
+            unfit |= {index for index, unit in units.items() if id(unit.parameter) in diverging}
+            report = changed | unfit, unfit, self._loans.has_others(self._tensors())
             all_changed, all_unfit, leftovers = zip(*self._node.gather(report), strict=True)
             changed, unfit = set().union(*all_changed), set().union(*all_unfit)
             if not changed and not any(leftovers):
