@@ -1,9 +1,11 @@
 """Compares a piece of user code under streaming with the same code under plain Lightning."""
 
+import contextlib
 import functools
 
 import pytest
 import torch
+import torch.distributed as dist
 from harness import assert_same
 
 each_path = pytest.mark.parametrize("path", ["host", "disk", "copy"])
@@ -24,3 +26,14 @@ def matches_plain(run, path, *options, exact=True):
 
 def sgd(module):
     return torch.optim.SGD([each for each in module.parameters() if each.requires_grad], lr=0.05, momentum=0.9)
+
+
+@contextlib.contextmanager
+def group_of_one():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()

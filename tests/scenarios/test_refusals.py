@@ -4,10 +4,10 @@ import functools
 
 import pytest
 import torch
-import torch.distributed as dist
 from harness import Task, assert_same, make_trainer, train
 from lightning.pytorch.plugins import BitsandbytesPrecision, DeepSpeedPrecision, FSDPPrecision
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from parity import group_of_one
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -15,14 +15,6 @@ from torch.nn.parallel import DistributedDataParallel
 from zoo import MLP
 
 from lightning_wse.plugin._refusals import check_optimizer
-
-
-@pytest.fixture
-def process_group(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield
-    dist.destroy_process_group()
 
 
 class Quantizing(BitsandbytesPrecision):
@@ -54,9 +46,9 @@ WRAPPERS = {
 
 
 @pytest.mark.filterwarnings("ignore:FSDP is switching")
-@pytest.mark.usefixtures("process_group")
 @pytest.mark.parametrize("late", [False, True], ids=["constructor", "configure_model"])
 @pytest.mark.parametrize("name", WRAPPERS)
+@group_of_one()
 def test_a_wrapped_or_sharded_model_is_refused(name, late):
     class Wrapped(Task):
         def configure_model(self):
@@ -83,7 +75,7 @@ def test_an_optimizer_that_needs_a_gpu_is_refused(kind, message):
         train("copy", lambda: Task(MLP, lambda task: kind(task.parameters())))
 
 
-@pytest.mark.usefixtures("process_group")
+@group_of_one()
 def test_the_zero_redundancy_optimizer_works_on_a_cpu_and_is_refused_on_a_gpu():
     def build():
         return Task(MLP, lambda task: ZeroRedundancyOptimizer(task.parameters(), torch.optim.AdamW))
