@@ -32,12 +32,17 @@ def check_precision(plugin: Precision) -> None:
             raise _refusal(f"the plugin {type(plugin).__name__}", reason)
 
 
-def check_model(model: Module) -> None:
+def check_model(model: Module, device: torch.device) -> None:
     for name, module in model.named_modules(prefix=type(model).__name__):
         if _lineage(module) & _WRAPPERS:
             raise _refusal(
                 f"the {type(module).__name__} wrapper at {name}",
                 f"it manages the weights and gradients itself. Remove the wrapper. {_REPLICAS}",
+            )
+        if device.type != "cpu" and isinstance(module, torch.jit.ScriptModule) and any(module.named_parameters()):
+            raise _refusal(
+                f"the TorchScript module {name} on a GPU",
+                "its weights cannot be sent to code that runs outside Python. Train the original module instead",
             )
         places = set(map(str, vars(module).get("hf_device_map", {}).values()))
         if len(places) > 1 or "disk" in places:

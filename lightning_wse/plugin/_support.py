@@ -24,7 +24,7 @@ class Support(Ranks):
 
     def setup_environment(self) -> None:
         assert self.lightning_module is not None
-        check_model(self.lightning_module)
+        check_model(self.lightning_module, self.root_device)
         super().setup_environment()
         callbacks = self.lightning_module.trainer.callbacks  # type: ignore[attr-defined]
         self._awaiting_setup = tuple(each for each in callbacks if _has_setup_method(each))
@@ -53,7 +53,7 @@ class Support(Ranks):
 
     def setup_precision_plugin(self) -> None:
         assert self.lightning_module is not None
-        check_model(self.lightning_module)  # Again, now that ``configure_model`` has run.
+        check_model(self.lightning_module, self.root_device)  # Again, now that ``configure_model`` has run.
         super().setup_precision_plugin()
 
 

@@ -14,7 +14,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 from zoo import MLP
 
-from lightning_wse.plugin._refusals import check_optimizer
+from lightning_wse.plugin._refusals import check_model, check_optimizer, check_precision
 
 
 class Quantizing(BitsandbytesPrecision):
@@ -22,20 +22,16 @@ class Quantizing(BitsandbytesPrecision):
         """The real one needs the library."""
 
 
-@pytest.mark.parametrize(
-    "make", [Quantizing, lambda: DeepSpeedPrecision("bf16-mixed"), lambda: FSDPPrecision("bf16-mixed")]
-)
-def test_the_precision_plugin_of_another_strategy_is_refused(make):
-    plugin = make()
-    if isinstance(plugin, Quantizing) and not torch.cuda.is_available():
-        # Lightning itself refuses it for a CPU, so this is handed over as the Trainer would on a GPU.
-        strategy = make_trainer("host").strategy
-        strategy.precision_plugin = plugin
-        start = strategy.set_world_ranks
-    else:
-        start = functools.partial(make_trainer, "host", plugins=plugin, accelerator="auto")
-    with pytest.raises(MisconfigurationException, match=f"{type(plugin).__name__}: .*precision="):
-        start()
+@pytest.mark.parametrize("kind", [DeepSpeedPrecision, FSDPPrecision])
+def test_the_precision_plugin_of_another_strategy_is_refused(kind):
+    with pytest.raises(MisconfigurationException, match=f"{kind.__name__}: .*precision="):
+        make_trainer("host", plugins=kind("bf16-mixed"))
+
+
+def test_bitsandbytes_is_refused():
+    # Lightning refuses it on a CPU before the strategy is asked.
+    with pytest.raises(MisconfigurationException, match=r"Quantizing: it quantizes.*bf16-true"):
+        check_precision(Quantizing())
 
 
 WRAPPERS = {
@@ -57,6 +53,19 @@ def test_a_wrapped_or_sharded_model_is_refused(name, late):
     build = Wrapped if late else lambda: Task(lambda: WRAPPERS[name](MLP()))
     with pytest.raises(MisconfigurationException, match=rf"{name} .*\.model.*Remove .* devices="):
         train("disk", build)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchscript_works_on_a_cpu_and_is_refused_on_a_gpu():
+    def build():
+        task = Task()
+        task.model[1] = torch.jit.script(task.model[1])
+        return task
+
+    streamed = train("disk", build)
+    assert_same(streamed, train("plain", build))
+    with pytest.raises(MisconfigurationException, match=r"TorchScript module Task.model.1 on a GPU.*original"):
+        check_model(streamed, torch.device("cuda"))
 
 
 class FusedAdam(torch.optim.Adam):
