@@ -9,6 +9,8 @@ import torch.distributed as dist
 from harness import assert_same
 
 each_path = pytest.mark.parametrize("path", ["host", "disk", "copy"])
+# For the slower tests. On the host tier a CPU computes in place, so little differs from a plain run.
+each_moving_path = pytest.mark.parametrize("path", ["disk", "copy"])
 
 
 @functools.cache

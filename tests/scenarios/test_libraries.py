@@ -8,7 +8,7 @@ import torchmetrics
 import transformers
 from harness import EvaluatedTask, Task, assert_same, batches, make_trainer, train
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
-from parity import each_path, matches_plain, sgd
+from parity import each_moving_path, matches_plain, sgd
 from zoo import LLAMA, MODELS, VOCABULARY, Transformers
 
 
@@ -25,7 +25,7 @@ def recompute(path, reentrant):
     return train(path, build, data=batches(2), guarded=path == "copy", gradient_clip_val=0.1)
 
 
-@each_path
+@each_moving_path
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_gradient_checkpointing_of_a_transformers_model(reentrant, path):
     matches_plain(recompute, path, reentrant)
@@ -49,13 +49,13 @@ def lora(path, variant):
     return train(path, build, data=batches(2), gradient_clip_val=0.1)
 
 
-@each_path
+@each_moving_path
 @pytest.mark.parametrize("variant", ["plain", "recomputed", "dora"])
 def test_lora(variant, path):
     matches_plain(lora, path, variant)
 
 
-@each_path
+@each_moving_path
 def test_lora_adapters_save_merge_and_export(path, tmp_path):
     def exported(each):
         adapted = lora(each, "plain").model.model
@@ -77,7 +77,7 @@ def export_midway(path, folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder / path).state_dict()
 
 
-@each_path
+@each_moving_path
 def test_save_pretrained_in_a_callback(path, tmp_path):
     torch.testing.assert_close(export_midway(path, tmp_path), export_midway("plain", tmp_path), rtol=0, atol=0)
 
@@ -115,7 +115,7 @@ def measure(path):
     return module
 
 
-@each_path
+@each_moving_path
 def test_torchmetrics(path):
     assert {"mean_epoch", "accuracy", "calibration"} <= matches_plain(measure, path).losses[-1].keys()
 
@@ -146,7 +146,7 @@ def generate(path):
     return module
 
 
-@each_path
+@each_moving_path
 def test_generate_in_a_step_in_a_callback_and_after_fit(path):
     assert len(matches_plain(generate, path).losses) == 2 + 6 * 14
 

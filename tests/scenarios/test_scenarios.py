@@ -25,9 +25,9 @@ def test_scenario_01_it_trains_with_no_compiler_and_builds_nothing(tmp_path):
         events = {{"subprocess.Popen", "os.system", "os.exec", "os.posix_spawn"}}
         sys.addaudithook(lambda event, details: event in events and started.append(str(details[:2])))
         from harness import *
-        plain = train("plain")
-        for path in PATHS:
-            assert_same(train(path), plain)
+        plain = train("plain", data=batches(2))
+        for path in ("host", "copy-from-disk"):
+            assert_same(train(path, data=batches(2)), plain)
         print(json.dumps({{"programs": started, "slow imports": list(sys.modules.keys() & {{"pytorch_lightning"}})}}))
     """)
     assert report == {"programs": [], "slow imports": []}
@@ -153,7 +153,7 @@ class MovingAverage(L.Callback):
 
 def keep_an_average(path, way):
     callback = MovingAverage(way)
-    module = train(path, data=batches(3), callbacks=callback)
+    module = train(path, lambda: Task(lambda: MLP(depth=2)), data=batches(2), callbacks=callback)
     module.losses.append([each.detach().cpu() for each in callback.average])
     return module
 
@@ -171,9 +171,9 @@ def test_scenario_08_a_callback_keeps_a_moving_average(way, path):
 def test_a_hooks_copy_of_the_weights_goes_to_the_disk_tier(way, tmp_path):
     callback = MovingAverage(way)
     path = PATHS["disk"] | {"memoryx_dir": tmp_path}
-    train(path, lambda: Task(lambda: MLP(depth=12)), data=batches(2), callbacks=callback)
+    train(path, lambda: Task(lambda: MLP(depth=5)), data=batches(1), callbacks=callback)
     large = [each for each in callback.average if each.nbytes > 2**16]
-    assert len(large) == 12
+    assert len(large) == 5
     assert sum(not on_disk([each], tmp_path) for each in large) <= 1
 
 

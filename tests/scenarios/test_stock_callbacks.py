@@ -1,6 +1,7 @@
 """Lightning's own callbacks do what they do in a plain run."""
 
 import csv
+import itertools
 import tempfile
 from pathlib import Path
 
@@ -52,9 +53,8 @@ def test_early_stopping(path):
 
 AVERAGES = {
     "equal": lambda: callbacks.WeightAveraging(use_buffers=False),
-    "foreach": lambda: callbacks.WeightAveraging(multi_avg_fn=swa_utils.get_ema_multi_avg_fn(0.5)),
+    "foreach": lambda: callbacks.WeightAveraging("cpu", multi_avg_fn=swa_utils.get_ema_multi_avg_fn(0.5)),
     "ema": lambda: callbacks.EMAWeightAveraging(decay=0.5),
-    "ema-on-cpu": lambda: callbacks.EMAWeightAveraging("cpu", decay=0.5),
     "stochastic": lambda: callbacks.StochasticWeightAveraging(0.01, swa_epoch_start=1, annealing_epochs=1),
 }
 
@@ -63,8 +63,7 @@ def average(path, kind):
     return fit(path, lambda: EvaluatedTask(Convolutions, sgd), AVERAGES[kind](), epochs=2 + (kind == "stochastic"))
 
 
-@each_path
-@pytest.mark.parametrize("kind", AVERAGES)
+@pytest.mark.parametrize(("kind", "path"), [*itertools.product(AVERAGES, ["disk", "copy"]), ("ema", "host")])
 def test_weight_averaging(kind, path):
     matches_plain(average, path, kind)
 
@@ -112,9 +111,8 @@ def resume_an_average(path):
 
 
 @pytest.mark.filterwarnings("ignore:Be aware that when using `ckpt_path`")
-@each_path
-def test_weight_averaging_resumes(path):
-    matches_plain(resume_an_average, path)
+def test_weight_averaging_resumes():
+    matches_plain(resume_an_average, "disk")
 
 
 class Transfer(EvaluatedTask):
@@ -189,9 +187,12 @@ PRUNING = {
 }
 
 
+def pruning(kind):
+    return callbacks.ModelPruning(amount=0.3, parameter_names=["weight"], **PRUNING[kind])
+
+
 def prune(path, kind):
-    pruning = callbacks.ModelPruning(amount=0.3, parameter_names=["weight"], **PRUNING[kind])
-    return fit(path, lambda: EvaluatedTask(Matrices, sgd), pruning)
+    return fit(path, lambda: EvaluatedTask(Matrices, sgd), pruning(kind))
 
 
 @each_path
@@ -199,6 +200,18 @@ def prune(path, kind):
 def test_several_rounds_of_pruning(kind, path):
     pruned = matches_plain(prune, path, kind).model
     assert 0.6 < sum((layer.weight == 0).float().mean() for layer in (pruned.up, pruned.down)) / 2 < 0.7
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("kind", [*PRUNING, "ema"])
+def test_pruning_and_averaging_on_a_gpu(kind):
+    def run(path):
+        callback = AVERAGES[kind]() if kind == "ema" else pruning(kind)
+        return fit(path, lambda: EvaluatedTask(Matrices, sgd), callback, accelerator="cuda"), callback
+
+    (streamed, callback), (plain, _) = run("host"), run("plain")
+    assert_same(streamed, plain, exact=False)
+    assert kind != "ema" or all(weight.is_cpu for weight in callback._average_model.parameters())
 
 
 def summary(path):

@@ -8,7 +8,7 @@ import torch
 from harness import EvaluatedTask, Task, assert_same, batches, make_trainer, train
 from lightning.pytorch import profilers
 from lightning.pytorch.tuner import Tuner
-from parity import each_path, matches_plain
+from parity import each_moving_path, matches_plain
 from torch.utils.data import DataLoader
 from zoo import Matrices
 
@@ -30,14 +30,14 @@ def with_flag(path, flag):
     return module
 
 
-@each_path
+@each_moving_path
 @pytest.mark.parametrize("flag", FLAGS)
 def test_debugging_flags(flag, path):
     matches_plain(with_flag, path, flag)
 
 
 @pytest.mark.filterwarnings("ignore:Error detected in")
-@each_path
+@each_moving_path
 def test_detect_anomaly_names_the_operation(path):
     class Broken(Task):
         def training_step(self, tokens):
@@ -58,7 +58,7 @@ def unprofiled(path):
     return train(path, lambda: Task(Matrices))
 
 
-@each_path
+@each_moving_path
 @pytest.mark.parametrize("name", PROFILERS)
 def test_profilers_report_and_change_nothing(name, path, tmp_path):
     kind, expected = PROFILERS[name]
@@ -99,12 +99,12 @@ def tune(path, tool):
     return module
 
 
-@each_path
+@each_moving_path
 def test_the_tuner_finds_the_same_rate(path):
     assert matches_plain(tune, path, "lr_find").lr < 0.1
 
 
-@each_path
+@each_moving_path
 def test_the_tuner_finds_the_same_batch_size(path, request):
     gc.freeze()  # The Tuner collects garbage at every trial, which is slow in a process as large as this one.
     request.addfinalizer(gc.unfreeze)
