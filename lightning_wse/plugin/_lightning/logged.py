@@ -1,0 +1,77 @@
+"""What `self.log` has gathered so far in an epoch. Plateau schedulers and early stopping act on it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+from lightning.fabric.utilities import move_data_to_device
+from lightning.pytorch.trainer.connectors.logger_connector.result import _Metadata, _ResultMetric, _Sync
+from torch import Tensor
+from torchmetrics import Metric
+
+_OPTIONS = ("fx", "name", "prog_bar", "logger", "on_step", "on_epoch", "dataloader_idx", "metric_attribute")
+
+
+class _Restored(_Metadata):
+    def __ne__(self, other: object) -> bool:
+        # Lightning refuses two `self.log` calls whose arguments differ, but the code may change between two runs.
+        vars(self).update(vars(other))
+        return False
+
+
+def sums(trainer: "pl.Trainer") -> dict[str, Any]:
+    """Cheap enough to take for every batch: Lightning replaces these tensors, and never edits them."""
+    results = {}
+    for key, result in trainer.fit_loop.epoch_loop._results.items():
+        meta = result.meta
+        if not result.has_reset:
+            names = ("_forward_cache", "value", "cumulated_batch_size") if result.is_tensor else ("_forward_cache",)
+            results[key] = {
+                "options": {name: getattr(meta, name) for name in _OPTIONS},
+                "reduce_fx": meta.reduce_fx.__name__,
+                "sync": [meta.sync.should, meta.sync.rank_zero_only],
+                "values": {k: v.detach() for k in names if isinstance(v := getattr(result, k, None), Tensor)},
+            }
+    # Not the property, which may compute metrics across ranks.
+    latest = trainer._logger_connector._callback_metrics
+    return {"results": results, "latest": {k: v.detach() for k, v in latest.items() if isinstance(v, Tensor)}}
+
+
+def metric_states(module: torch.nn.Module) -> dict[str, Any]:
+    """The torchmetrics objects' states, which `state_dict` leaves out by default."""
+
+    def copied(value: Any) -> Any:
+        return [copied(each) for each in value] if isinstance(value, list) else value.detach().to("cpu", copy=True)
+
+    def plain(value: Any) -> bool:
+        return all(map(plain, value)) if isinstance(value, list) else isinstance(value, Tensor)
+
+    return {
+        name: {"updates": metric.update_count, "state": {k: copied(v) for k, v in metric.metric_state.items()}}
+        for name, metric in module.named_modules()
+        if isinstance(metric, Metric) and metric.update_count and all(map(plain, metric.metric_state.values()))
+    }
+
+
+def restore(trainer: "pl.Trainer", saved: Mapping[str, Any], metrics: Mapping[str, Any]) -> None:
+    device = trainer.strategy.root_device
+    live = {name: each for name, each in trainer.lightning_module.named_modules() if isinstance(each, Metric)}
+    for name in live.keys() & metrics.keys():
+        live[name]._update_count = metrics[name]["updates"]
+        for key, value in metrics[name]["state"].items():
+            setattr(live[name], key, move_data_to_device(value, live[name].device))
+    results = trainer.fit_loop.epoch_loop._results
+    results.clear()
+    for key, entry in saved["results"].items():
+        meta = _Restored(**entry["options"], reduce_fx=entry["reduce_fx"])
+        meta.sync = _Sync(trainer.strategy.reduce, *entry["sync"])
+        result = _ResultMetric(meta, is_tensor="value" in entry["values"])
+        vars(result).update(move_data_to_device(entry["values"], device))
+        if not result.is_tensor:
+            if meta.metric_attribute not in live:
+                continue
+            result.value = live[meta.metric_attribute]  # type: ignore[assignment]
+        result._update_count = 1
+        results[key] = result
+    trainer._logger_connector._callback_metrics.update(move_data_to_device(saved["latest"], device))
