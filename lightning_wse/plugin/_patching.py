@@ -21,7 +21,7 @@ def swapped(owner: object, **values: Any) -> Iterator[None]:
 
 
 @functools.cache
-def mixed(mixin: type, base: type) -> type:
+def mixed(mixin: Any, base: Any) -> type:
     """``base`` with the methods of ``mixin``. It keeps its name, which profilers report."""
     return type(base.__name__, (mixin,) if issubclass(mixin, base) else (mixin, base), {})
 
@@ -29,7 +29,7 @@ def mixed(mixin: type, base: type) -> type:
 @contextlib.contextmanager
 def extended(owner: object, mixin: type, **values: Any) -> Iterator[None]:
     """Gives ``owner`` the methods of ``mixin``, and the attributes that they need, for a while."""
-    base = type(owner)
+    base: Any = type(owner)
     owner.__class__ = mixed(mixin, base)
     try:
         with swapped(owner, **values):

@@ -1,8 +1,9 @@
 """The part of the strategy that makes a resumed run continue as if it had never stopped."""
 
+import abc
 import contextlib
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -20,14 +21,19 @@ from lightning_wse.plugin._lightning.recorder import Recorder, Snapshot
 from lightning_wse.plugin._lightning.resumption import Resumption
 from lightning_wse.plugin._lightning.signals import Signals, count_as_last, sigterm_checkpoint
 from lightning_wse.plugin._ranks import Ranks
+from lightning_wse.streaming._engine import Engine
 
 KEY = "wse_resume"
 VERSION = 1
 # How long a rank that saves after an exception waits for the others to fail too.
 _PATIENCE = timedelta(seconds=3)
+# For the tensors that differ between ranks, over all of them. They pass through memory on their way to the file.
+_MOST_OWN_BYTES = 64 * 2**20
 
 
 class ExactResume(Ranks):
+    _averages: bool
+    _buffers_due: bool
     _fit: Fit | None = None
     _signals: Signals | None = None
     _patches: contextlib.ExitStack | None = None
@@ -35,6 +41,10 @@ class ExactResume(Ranks):
     # What a resumed run saves until it has moved on.
     _loaded: Mapping[str, Any] | None = None
     _saves_after_failure = 0
+
+    @property
+    @abc.abstractmethod
+    def _engine(self) -> Engine: ...
 
     @property
     def _trainer(self) -> "pl.Trainer":
@@ -75,6 +85,7 @@ class ExactResume(Ranks):
     def pre_backward(self, closure_loss: Tensor) -> None:
         if self._fit is not None:
             self._fit.recorder.began("backward")
+            self._fit.recorder.unaveraged = self.is_distributed and not self._averages
         super().pre_backward(closure_loss)
 
     def optimizer_step(
@@ -133,9 +144,28 @@ class ExactResume(Ranks):
         state = self._fit.recorder.capture()
         if state is None:
             return None
+        recorder, module = self._fit.recorder, self._trainer.lightning_module
+        shared = recorder.gradients(state)
+        if state["unspent"] and recorder.unaveraged:
+            if self._few_bytes(each for each in module.parameters() if each.requires_grad):
+                state["gradients"], shared = _copies(shared), {}
+            elif (earlier := recorder.before_this_sum(state)) is not None:
+                state, shared = earlier, {}
+            else:
+                state["inexact"] = [*state["inexact"], "the unfinished sums of gradients are rank 0's on every rank"]
+        state["buffers_due"] = self._buffers_due
+        buffers = dict(module.named_buffers())
+        if not self.is_global_zero and not self._buffers_due and self._few_bytes(buffers.values()):
+            state["buffers"] = _copies(buffers)
         failed = self._trainer.interrupted and not self._trainer.received_sigterm
         states = self._collect_after_failure(state) if failed and self._connected else self._gather(state)
-        return {"version": VERSION, "ranks": states, "gradients": self._fit.recorder.gradients(state)}
+        for each in filter(None, states):
+            own = each.get("buffers", {}).items()
+            each["buffers"] = {name: value for name, value in own if not value.equal(buffers[name].cpu())}
+        return {"version": VERSION, "ranks": states, "gradients": shared}
+
+    def _few_bytes(self, tensors: Iterable[Tensor]) -> bool:
+        return sum(each.numel() * each.element_size() for each in tensors) * self.world_size <= _MOST_OWN_BYTES
 
     def _collect_after_failure(self, state: Snapshot) -> list[Any]:
         """Through the store, not a collective: the other ranks may be anywhere, or gone. Those have None."""
@@ -146,7 +176,7 @@ class ExactResume(Ranks):
         with contextlib.suppress(dist.DistError):
             assert dist.group.WORLD is not None
             store = dist.group.WORLD.get_group_store()
-            store.set(keys[self.global_rank], pickle.dumps(state))
+            store.set(keys[self.global_rank], pickle.dumps(state))  # type: ignore[arg-type]
             store.wait(keys, _PATIENCE)
             others = [pickle.loads(store.get(key)) for key in keys]
             if all(each[name] == state[name] for each in others for name in ("phase", "batch_progress", "pending")):
@@ -178,9 +208,36 @@ class ExactResume(Ranks):
         if state is None:
             # Another rank's random state would give both the same dropout.
             state = {key: value for key, value in next(filter(None, states)).items() if key != "random"}
-        fit.resumption = Resumption(fit.recorder, state, entry["gradients"], obstacle)
+        fit.resumption = Resumption(fit.recorder, state, obstacle)
         fit.recorder.train.asleep = True
         self._loaded = entry
+
+    def on_train_start(self) -> None:
+        """Now, because the file is still mapped, and Lightning has just cleared the gradients."""
+        entry, self._loaded = self._loaded, None
+        if entry is not None and len(entry["ranks"]) == self.world_size and all(entry["ranks"]):
+            self._restore_tensors(entry["ranks"][self.global_rank], entry["gradients"])
+        del entry
+        super().on_train_start()
+
+    def _restore_tensors(self, state: Snapshot, shared: dict[str, Tensor]) -> None:
+        assert self._fit is not None
+        module = self._trainer.lightning_module
+        self._fit.recorder.unaveraged = "gradients" in state
+        gradients = state.pop("gradients", shared)
+        for name, parameter in module.named_parameters():
+            if name in gradients:
+                parameter.grad = gradients.pop(name).to(parameter.dtype)
+        # This moves them into MemoryX.
+        self._engine.refresh()
+        self._buffers_due = state["buffers_due"]
+        for name, buffer in module.named_buffers():
+            if name in state["buffers"]:
+                buffer.data = state["buffers"][name].to(buffer, copy=True)
+
+
+def _copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
 
 
 def _sigterm_path_of(trainer: "pl.Trainer") -> str | None:

@@ -201,7 +201,7 @@ class Feed:
             if length and known and (before := saved["shape"][index][0]) and length != fetcher.length:
                 count = marks[index]["count"] * length // before
             state, tape = (marks[index]["state"], marks[index]["tape"]) if known else (None, None)
-            rough.append({"count": count, "state": state, "tape": tape, "memory": {}, "workers": None})
+            rough.append({"count": count, "state": state, "tape": tape, "memory": None, "workers": None})
         self._start_at(rough)
         iter(fetcher)
         fetcher.fetched += done

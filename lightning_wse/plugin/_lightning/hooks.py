@@ -97,8 +97,8 @@ def _attempt(owner: object, hook: Callable[..., Any], *args: Any, **kwargs: Any)
             raise
         rank_zero_warn(
             f"{type(owner).__name__}.{getattr(hook, '__name__', 'hook')} was still due when the checkpoint was saved, "
-            f"but failed after the resume with {error!r}, so the run goes on without the rest of that call. If it reads "
-            "what earlier hooks left in memory, keep that in `state_dict` or `on_save_checkpoint`."
+            f"but failed after the resume with {error!r}, so the run goes on without the rest of that call. If it "
+            "reads what earlier hooks left in memory, keep that in `state_dict` or `on_save_checkpoint`."
         )
 
 

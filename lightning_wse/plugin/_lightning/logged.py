@@ -71,7 +71,7 @@ def restore(trainer: "pl.Trainer", saved: Mapping[str, Any], metrics: Mapping[st
         if not result.is_tensor:
             if meta.metric_attribute not in live:
                 continue
-            result.value = live[meta.metric_attribute]  # type: ignore[assignment]
+            result.value = live[meta.metric_attribute]
         result._update_count = 1
         results[key] = result
     trainer._logger_connector._callback_metrics.update(move_data_to_device(saved["latest"], device))

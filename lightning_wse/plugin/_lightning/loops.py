@@ -139,12 +139,12 @@ class _Epochs(_FitLoop):
         recorder.epoch_progress = self.epoch_progress.state_dict()
 
     def _start_epoch(self) -> None:
-        recorder, progress = self._fit.recorder, self.epoch_progress
+        recorder = self._fit.recorder
         # As the hooks will find them.
-        ready = progress.state_dict()
+        ready = self.epoch_progress.state_dict()
         for counters in ready.values():
             counters["ready"] = counters["started"] + 1
-        recorder.epoch_progress, recorder.sampler_epoch = ready, progress.current.processed
+        recorder.epoch_progress, recorder.sampler_epoch = ready, ready["current"]["processed"]
         super().on_advance_start()
 
     def advance(self) -> None:

@@ -56,9 +56,12 @@ class Recorder:
         self.loader_origin: dict[str, Any] = {}
         # The optimizers, by index, whose gradients have not been used yet.
         self.unspent: set[int] = set()
+        # Whether those gradients differ between ranks.
+        self.unaveraged = False
         self.frozen: Snapshot | None = None
         self._mark: Snapshot | None = None
         self._window: Snapshot | None = None
+        self._window_at_end: Snapshot | None = None
         self._done: set[str] = set()
 
     def random_states(self) -> States:
@@ -103,7 +106,7 @@ class Recorder:
             self._window = self._mark
 
     def forget(self) -> None:
-        self.frozen = self._mark = self._window = None
+        self.frozen = self._mark = self._window = self._window_at_end = None
 
     def began(self, work: str) -> None:
         """``work`` is "forward" or "backward". Either may leave gradients with any optimizer."""
@@ -126,6 +129,8 @@ class Recorder:
         """For a run that has ended, so that any later save describes its end."""
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)] if error else []
         self.frozen = self.frozen or self._capture(reversed(frames))
+        if self.unspent and self._window is not None:
+            self._window_at_end = self._completed(self._window)
 
     def capture(self) -> Snapshot | None:
         """None before the first epoch, when there is nothing to resume."""
@@ -166,7 +171,7 @@ class Recorder:
                 return self._completed(self._snapshot(Phase.VALIDATION_END))
         if self._mark is None:
             return None
-        if self._done and "updating" in self._done and not _BEFORE_UPDATE & {call.hook for call in calls}:
+        if "updating" in self._done and not _BEFORE_UPDATE & {call.hook for call in calls}:
             torn = "it was saved in the middle of an optimizer step, so some weights may take that step twice"
             return self._completed(self._rewound(torn))
         if "update" in self._done:
@@ -196,6 +201,16 @@ class Recorder:
             "train": self.train.completed(snapshot["train"]),
             "validation": self.validation.completed(snapshot["validation"]),
         }
+
+    def before_this_sum(self, state: Snapshot) -> Snapshot | None:
+        """In place of ``state``, the moment at which its unfinished sum of gradients began, if it can be redone."""
+        if self._window is None or not self.trainer.lightning_module.automatic_optimization:
+            return None
+        note = (
+            "the ranks' unfinished sums of gradients were too large to save, so the batches since the last optimizer "
+            "step are run again, with their hooks"
+        )
+        return (self._window_at_end or self._completed(self._window)) | {"savers": state["savers"], "inexact": [note]}
 
     def gradients(self, state: Snapshot) -> dict[str, Tensor]:
         optimizers = [each for index, each in enumerate(self.trainer.optimizers) if index in state["unspent"]]

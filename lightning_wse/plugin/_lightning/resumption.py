@@ -1,13 +1,11 @@
 """Takes a new process to the moment that a `Recorder` captured, and runs what was still due there."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from lightning.fabric.utilities import move_data_to_device
 from lightning.fabric.utilities.data import _set_sampler_epoch
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, ProgressBar
-from torch import Tensor
 
 from lightning_wse.plugin._lightning import hooks, logged
 from lightning_wse.plugin._lightning.recorder import Phase, Recorder, Snapshot
@@ -23,14 +21,11 @@ class Resumption:
         obstacle: Why ``saved`` does not describe this rank, if it does not.
     """
 
-    def __init__(
-        self, recorder: Recorder, saved: Snapshot, gradients: Mapping[str, Tensor], obstacle: str | None
-    ) -> None:
+    def __init__(self, recorder: Recorder, saved: Snapshot, obstacle: str | None) -> None:
         self._recorder = recorder
-        self._trainer = recorder.trainer
+        self._trainer: Any = recorder.trainer
         self._loop = recorder.trainer.fit_loop
         self._saved = saved
-        self._gradients = gradients
         self._obstacle = obstacle
         self._batch: Any = None
         self.phase = Phase(saved["phase"])
@@ -89,15 +84,12 @@ class Resumption:
             self.inexact.append("validation runs by the clock, and so after other batches")
         if self._obstacle is None:
             recorder.unspent = set(saved["unspent"])
-            for name, parameter in self._trainer.lightning_module.named_parameters():
-                if name in self._gradients:
-                    parameter.grad = self._gradients[name].to(parameter.dtype)
         else:
+            self._trainer.lightning_module.zero_grad()
             self.inexact.append(
                 f"{self._obstacle}, so the data and the random numbers continue from a corresponding place, and some "
                 "samples of this epoch may be repeated or missed"
             )
-        self._gradients = {}
         if "random" in saved:
             recorder.restore_random_states(saved["random"])
 

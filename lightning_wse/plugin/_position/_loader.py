@@ -123,7 +123,8 @@ class Position:
             self.loader.load_state_dict(copy.deepcopy(mark["state"]))
         elif self.persistent and self._workers is None:
             next(iter(self.loader), None)
-        self.memory.restore(mark["memory"])
+        if mark["memory"] is not None:
+            self.memory.restore(mark["memory"])
         if self.stateful or self._indexed:
             self._count = mark["count"]
         if self._workers and mark["workers"]:
@@ -147,7 +148,7 @@ class Position:
     def _after_false_start(self) -> None:
         assert self._workers is not None
         self._workers.note_seed(self.loader)
-        self._memory_at_start = self.memory.changes()
+        self._memory_at_start = self.memory.changes(search=False)
 
     def take(self, iterator: Iterator[Any]) -> Any:
         # Workers draw from their own generators, and a stateful loader answers for itself.

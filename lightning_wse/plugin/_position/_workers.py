@@ -159,7 +159,8 @@ class Workers:
             iterator = iter(loader)
         self._restored = False
         if not isinstance(iterator, _Unstamping):
-            iterator.__class__ = mixed(_Unstamping, type(iterator))
+            base: Any = type(iterator)
+            iterator.__class__ = mixed(_Unstamping, base)
         vars(iterator)["_workers_seen"] = self
         return iterator
 
