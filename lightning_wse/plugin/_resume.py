@@ -139,7 +139,7 @@ class ExactResume(Ranks):
     def _entry(self) -> Mapping[str, Any] | None:
         if self._fit is None:
             return None
-        if self._fit.resumption is not None:
+        if self._fit.planned or self._fit.resumption:
             return self._loaded
         state = self._fit.recorder.capture()
         if state is None:
@@ -208,14 +208,15 @@ class ExactResume(Ranks):
         if state is None:
             # Another rank's random state would give both the same dropout.
             state = {key: value for key, value in next(filter(None, states)).items() if key != "random"}
-        fit.resumption = Resumption(fit.recorder, state, obstacle)
+        fit.planned = Resumption(fit.recorder, state, obstacle)
         fit.recorder.train.asleep = True
         self._loaded = entry
 
     def on_train_start(self) -> None:
         """Now, because the file is still mapped, and Lightning has just cleared the gradients."""
         entry, self._loaded = self._loaded, None
-        if entry is not None and len(entry["ranks"]) == self.world_size and all(entry["ranks"]):
+        resuming = self._fit is not None and self._fit.resumption is not None
+        if resuming and entry is not None and len(entry["ranks"]) == self.world_size and all(entry["ranks"]):
             self._restore_tensors(entry["ranks"][self.global_rank], entry["gradients"])
         del entry
         super().on_train_start()

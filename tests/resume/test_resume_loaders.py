@@ -3,6 +3,7 @@
 import functools
 import itertools
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +12,8 @@ from lightning.pytorch.utilities import CombinedLoader
 from resumable import SAMPLES, Busy, Job, Rows, Saver, Stream, assert_continues, check_resumes, run, shuffled
 from torch.utils.data import DataLoader, DistributedSampler, WeightedRandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
+
+from lightning_wse.data import GptHDF5MapDataProcessor
 
 ENDS = ("on_train_batch_end", "on_train_epoch_end")
 # With six batches an epoch: a first batch, the middle, a last batch, an epoch's end, and the same in a later epoch.
@@ -129,6 +132,26 @@ def test_persistent_validation_workers_continue(tmp_path):
         return DataLoader(Rows(8, augment=True), batch_size=2, num_workers=1, persistent_workers=True)
 
     check_resumes(tmp_path, lambda: Busy(validation=validation), pick=(1, 8))
+
+
+def test_persistent_workers_that_started_before_fit_continue(tmp_path):
+    def peeked():
+        loader = shuffled(num_workers=1, persistent_workers=True)
+        next(iter(loader))
+        return loader
+
+    check_resumes(tmp_path, lambda: Job(peeked), pick=(8,))
+
+
+def test_token_files_continue(tmp_path):
+    class Tokens(Job):
+        def loss(self, batch):
+            return super().loss(batch["input_ids"][:, :4] / 20)
+
+    files = Path(__file__).parents[1] / "data" / "format_v1"
+    processor = GptHDF5MapDataProcessor(data_dir=str(files), batch_size=2, shuffle=True)
+    build = functools.partial(Tokens, processor.create_dataloader)
+    check_resumes(tmp_path, build, ENDS, (0, 2, 3), limit_train_batches=2)
 
 
 def test_reloaded_loaders_are_those_of_their_epoch(tmp_path):

@@ -4,15 +4,17 @@ import functools
 import os
 import runpy
 import signal
+import warnings
 from pathlib import Path
 
 import lightning as L
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint, WeightAveraging
 from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.strategies import DDPStrategy
 from ranks import launch, on_ranks, rank
-from resumable import Busy, Saver, assert_continues, resume_quietly, run, shuffled
+from resumable import Busy, Job, Saver, assert_continues, resume_quietly, run, shuffled
 
 
 class Signal(L.Callback):
@@ -61,6 +63,18 @@ def test_sigterm_saves_where_last_finds_it(tmp_path):
     assert code == 0, log
     for path in ("0/checkpoints", "1/lightning_logs", "2/own"):
         assert f"saved {tmp_path / path / 'last-sigterm.ckpt'}" in log
+
+
+def check_sigterm_while_averaged_weights_are_validated(folder):
+    def averaging(*callbacks):
+        return {"callbacks": [WeightAveraging(), *callbacks], "default_root_dir": folder}
+
+    first = stopped(Busy, **averaging(Signal("on_validation_batch_start", 2)))
+    assert_continues(resume_quietly(Busy, "last", **averaging()), run(Busy, "plain", **averaging()), len(first.events))
+
+
+def test_sigterm_waits_while_the_weights_and_their_average_have_changed_places(tmp_path):
+    on_ranks(check_sigterm_while_averaged_weights_are_validated, tmp_path, ranks=1)
 
 
 def check_sigterm_to_the_group(folder):
@@ -136,6 +150,35 @@ def test_scenario_18_two_ranks_continue_and_stop_together_and_scenario_14_one_ta
     assert sum("exact" in str(each.message) or "resumable" in str(each.message) for each in caught) == 1
     # Two steps had used 16 of the 24 samples.
     assert [event[1] for event in resumed.events if event[0] == 0] == [2, 2, 3, 3]
+
+
+class Large(Job):
+    """Too large for every rank's unfinished gradients to go into a checkpoint."""
+
+    def __init__(self):
+        super().__init__(lambda: shuffled(16))
+        self.unused = torch.nn.Parameter(torch.zeros(9_000_000))
+
+
+def fail():
+    raise RuntimeError("crash")
+
+
+def check_two_ranks_that_fail(folder):
+    options = {"devices": 2, "accumulate_grad_batches": 2, "max_epochs": 1}
+    unbroken = run(Large, "plain", **options, strategy=DDPStrategy(find_unused_parameters=True))
+    callbacks = [Signal("on_train_batch_end", 2, fail), OnExceptionCheckpoint(folder)]
+    with pytest.raises(RuntimeError, match="crash"):
+        run(Large, callbacks=callbacks, enable_checkpointing=True, **options)
+    with warnings.catch_warnings(record=True) as caught:
+        assert_continues(run(Large, resume=folder / "on_exception.ckpt", **options), unbroken, 2)
+    return [str(each.message) for each in caught if "not exact" in str(each.message)]
+
+
+def test_two_ranks_that_fail_inside_a_large_accumulation_begin_it_again(tmp_path):
+    [message], others = on_ranks(check_two_ranks_that_fail, tmp_path)
+    assert "the batches since the last optimizer step are run again" in message
+    assert not others
 
 
 def short_campaign(folder):

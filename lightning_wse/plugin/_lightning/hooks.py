@@ -8,7 +8,8 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 import lightning.pytorch as pl
-from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ProgressBar
+from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ProgressBar, Timer
+from lightning.pytorch.core.hooks import ModelHooks
 from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities import rank_zero_warn
 
@@ -70,6 +71,16 @@ def needs_batch(trainer: "pl.Trainer", pending: Collection[str] | None) -> bool:
         and not isinstance(owner, (Checkpoint, ProgressBar))
         and getattr(owner.on_train_batch_end, "__func__", None) not in idle
         for name, owner in _owners(trainer, "on_train_batch_end").items()
+    )
+
+
+def prepares_for_validation(trainer: "pl.Trainer") -> bool:
+    """Whether something may change the model for the length of a validation, as weight averaging does."""
+    return any(
+        getattr(getattr(owner, hook), "__func__", None) not in (getattr(pl.Callback, hook), getattr(ModelHooks, hook))
+        for hook in ("on_validation_start", "on_validation_epoch_start")
+        for owner in _owners(trainer, hook).values()
+        if not isinstance(owner, (ProgressBar, Timer))
     )
 
 

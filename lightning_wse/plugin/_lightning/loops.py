@@ -25,7 +25,9 @@ class Fit:
     # Tells the user what will not be exact. Every rank calls it.
     report: Callable[[list[str]], None]
     same_on_all_ranks: Callable[[Any], bool]
-    # Until it has been carried out.
+    # From the loading of the weights until Lightning loads its loops, which a Tuner in between can prevent.
+    planned: Resumption | None = None
+    # From then until it has been carried out.
     resumption: Resumption | None = None
     # Whether the checkpoint is one that only Lightning's own restart understands.
     foreign: bool = False
@@ -63,7 +65,9 @@ class _Epochs(_FitLoop):
 
     def load_state_dict(self, state_dict: dict, prefix: str = "") -> None:
         super().load_state_dict(state_dict, prefix)
-        if self._fit.resumption is not None:
+        fit = self._fit
+        if fit.planned is not None and not restoring_for_a_tuner():
+            fit.resumption, fit.planned = fit.planned, None
             # This skips the sanity check, which the run that never stopped does not repeat.
             self.epoch_loop.val_loop.restarting = True
 
@@ -92,11 +96,13 @@ class _Epochs(_FitLoop):
         fit = self._fit
         if fit.resumption is None:
             fit.recorder.forget()
+            if fit.recorder.train.asleep:
+                fit.recorder.train.asleep, fit.planned, self._combined_loader = False, None, None
         elif self._steps_left is None or self._steps_left > 0 or fit.resumption.owes_hooks:
             fit.resumption.restore_counters()
             fit.resumption.build_loaders()
         if fit.foreign:
-            self._restart_as_lightning_does()
+            self._load_late_states()
         try:
             super().run()
         except BaseException as error:
@@ -106,14 +112,18 @@ class _Epochs(_FitLoop):
         if fit.resumption is None:
             fit.recorder.freeze(None)
 
-    def _restart_as_lightning_does(self) -> None:
+    def _load_late_states(self) -> None:
         if self._data_fetcher is not None and self._combined_loader_states_to_load and self.restarting:
             # `estimated_stepping_batches` built the loaders before their states were read.
             self._load_combined_loader_states()
             iter(self._data_fetcher)
-        self.setup_data()
-        if self.skip or not self.epoch_loop.batch_progress.total.ready:
-            return
+
+    def on_run_start(self) -> None:
+        if self._fit.foreign and self.is_resuming and self.epoch_loop.batch_progress.total.ready:
+            self._report_foreign()
+        super().on_run_start()
+
+    def _report_foreign(self) -> None:
         note = "it holds no random state, as one saved without WSEStrategy does not, so dropout and shuffling differ"
         inside = self.restarting and not self.epoch_loop._num_ready_batches_reached()
         if inside and not all(position.stateful for position in self._fit.recorder.train.positions):
@@ -178,11 +188,13 @@ class _Batches(_TrainingEpochLoop):
             self._fit.recorder.cut()
 
     def reset(self) -> None:
-        if self._fit.resumption is None:
+        if self._fit.foreign and self.restarting:
             with warnings.catch_warnings():
                 # The message about a foreign checkpoint has said this.
                 warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before the epoch")
                 super().reset()
+        elif self._fit.resumption is None:
+            super().reset()
 
     def on_run_start(self, data_fetcher: Any) -> None:
         fit = self._fit
@@ -220,16 +232,17 @@ class _Batches(_TrainingEpochLoop):
 
 class _Validation(_EvaluationLoop):
     _fit: Fit
-    _in_step = False
+    _may_stop = False
 
     def reset(self) -> None:
         self._fit.recorder.validation.attach(self._combined_loader)
         super().reset()
         # Ranks can agree to stop between two batches only if they all have the same batches.
         countable = self.trainer.world_size == 1 or float("inf") not in self.max_batches
-        self._in_step = self._fit.same_on_all_ranks(self.max_batches) and countable
+        same = self._fit.same_on_all_ranks(self.max_batches)
+        self._may_stop = same and countable and not hooks.prepares_for_validation(self.trainer)
 
     def _evaluation_step(self, *args: Any, **kwargs: Any) -> None:
-        if self._in_step:
+        if self._may_stop:
             self._fit.safe_point()
         super()._evaluation_step(*args, **kwargs)

@@ -10,7 +10,7 @@ from typing import Any
 
 import lightning.pytorch as pl
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
 from torch import Tensor
 
 from lightning_wse.plugin._lightning import hooks, logged
@@ -191,6 +191,11 @@ class Recorder:
         if self._done and _has_running_statistics(module):
             inexact.append(
                 "it was saved inside a training step, which is run again, so running statistics see it twice"
+            )
+        callbacks = hooks.named_callbacks(self.trainer).values()
+        if self.trainer.validating and any(isinstance(each, WeightAveraging) for each in callbacks):
+            inexact.append(
+                "it was saved inside a validation, when the weights and their average may have changed places"
             )
         return state | {"inexact": inexact}
 

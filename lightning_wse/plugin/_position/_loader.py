@@ -10,7 +10,7 @@ from lightning.fabric.utilities.data import sized_len
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_wse.plugin._patching import swapped
-from lightning_wse.plugin._position._parts import Memory, parts_of
+from lightning_wse.plugin._position._parts import Memory, is_a, parts_of
 from lightning_wse.plugin._position._random import Generators, Tape
 from lightning_wse.plugin._position._workers import Workers, WorkerStates, keeps_workers, shielded
 
@@ -28,8 +28,10 @@ class Position:
     def __init__(self, loader: Any) -> None:
         self.loader = loader
         self.stateful = all(callable(getattr(loader, name, None)) for name in ("state_dict", "load_state_dict"))
-        self._indexed = not self.stateful and _is_stock(loader) and not isinstance(loader.dataset, IterableDataset)
-        followed = _is_stock(loader) or _is_torchdata(loader)
+        # Persistent workers that a look at the data has already started are out of reach.
+        started = getattr(loader, "_iterator", None) is not None
+        followed = (_is_stock(loader) or _is_torchdata(loader)) and not (loader.persistent_workers and started)
+        self._indexed = followed and not self.stateful and not isinstance(loader.dataset, IterableDataset)
         self._workers = Workers() if followed and loader.num_workers else None
         self._pools = _loaders_with_workers(loader)
         self.persistent = any(pool.persistent_workers for pool in self._pools)
@@ -240,6 +242,6 @@ def _is_torchdata(loader: object) -> bool:
     return isinstance(loader, DataLoader) and type(loader).__iter__.__module__.startswith("torchdata.")
 
 
-def _loaders_with_workers(loader: object) -> list[DataLoader]:
+def _loaders_with_workers(loader: Any) -> list[DataLoader]:
     inside = (each for part in parts_of(loader=loader).values() for each in part.values())
-    return list(dict.fromkeys(each for each in (loader, *inside) if isinstance(each, DataLoader) and each.num_workers))
+    return list(dict.fromkeys(each for each in (loader, *inside) if is_a(each, DataLoader) and each.num_workers))

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import json
 import types
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,6 +18,11 @@ _MOST_PARTS = 1000
 _LONGEST_SEARCHED = 64
 _LONGEST_REMEMBERED = 1_000_000
 _OUTSIDE = (type, types.ModuleType, torch.Tensor, pl.Trainer, pl.LightningModule, pl.LightningDataModule)
+
+
+def is_a(value: object, *kinds: type) -> bool:
+    """Unlike `isinstance`, it runs none of the code of a lazy object or a proxy."""
+    return issubclass(type(value), kinds)
 
 
 def parts_of(**roots: object) -> dict[str, dict[Any, Any]]:
@@ -37,10 +43,10 @@ def parts_of(**roots: object) -> dict[str, dict[Any, Any]]:
     return parts
 
 
-def _attributes(value: object) -> dict[Any, Any] | None:
-    if isinstance(value, _OUTSIDE):
+def _attributes(value: Any) -> dict[Any, Any] | None:
+    if is_a(value, *_OUTSIDE, *weakref.ProxyTypes):
         return None
-    if isinstance(value, (list, tuple, dict)):
+    if type(value) in (list, tuple, dict, collections.OrderedDict):
         if len(value) > _LONGEST_SEARCHED:
             return None
         return value if isinstance(value, dict) else dict(enumerate(value))
@@ -63,12 +69,12 @@ class Memory:
     def _search(self) -> None:
         self._slots = {}
         for path, part in parts_of(**self._roots).items():
-            samples = "sampler" in path and "data" not in path
+            samples = "sampler" in path.rpartition(".")[2]
             for key, value in part.items():
                 if not isinstance(key, str):
                     continue
                 counter = type(value) is int and (samples or "epoch" in key)
-                order = samples and isinstance(value, (list, np.ndarray, torch.Tensor))
+                order = samples and _may_be_an_order(value)
                 if counter or order:
                     self._slots[f"{path}.{key}"] = (part, key)
 
@@ -87,6 +93,10 @@ class Memory:
                 if isinstance(present, torch.Tensor):
                     value = present.new_tensor(value)
                 part[key] = np.array(value, present.dtype) if isinstance(present, np.ndarray) else value
+
+
+def _may_be_an_order(value: Any) -> bool:
+    return is_a(value, list) or (is_a(value, np.ndarray, torch.Tensor) and "int" in str(value.dtype))
 
 
 def _text(value: Any) -> str | None:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_wse.plugin._position._parts import parts_of
+from lightning_wse.plugin._position._parts import is_a, parts_of
 
 States = dict[str, Any]
 _KINDS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
@@ -54,7 +54,7 @@ def _with_arrays(value: Any) -> Any:
 
 
 def _has_state(value: object) -> bool:
-    return isinstance(value, _KINDS) and not isinstance(value, random.SystemRandom)
+    return is_a(value, *_KINDS) and not is_a(value, random.SystemRandom)
 
 
 class Generators:

@@ -40,6 +40,9 @@ class _Shielded:
 
 @contextlib.contextmanager
 def shielded(loader: DataLoader) -> Iterator[None]:
+    if isinstance(loader.worker_init_fn, _Shielded):
+        yield
+        return
     init = _Shielded(loader.worker_init_fn)
     try:
         with swapped(loader, worker_init_fn=init):
@@ -113,6 +116,9 @@ class _Unstamping:
 
     def _process_data(self, *args: Any) -> Any:
         stamped = super()._process_data(*args)  # type: ignore[misc]
+        if not isinstance(stamped, _Stamped):
+            # Something else started these workers, such as an early call of torchdata's `state_dict`.
+            return stamped
         if stamped.state:
             self._workers_seen.deliver({stamped.worker: stamped.state})
         return stamped.batch
