@@ -58,6 +58,21 @@ class Clock(L.Callback):
         self.last = now
 
 
+def make_trainer(run: str, steps: int, accelerator: str = "cpu", callbacks: list | None = None) -> L.Trainer:
+    return L.Trainer(
+        strategy=RUNS[run](),
+        accelerator=accelerator,
+        devices=1,
+        max_steps=steps,
+        gradient_clip_val=1.0,
+        callbacks=callbacks,
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", choices=RUNS)
@@ -69,18 +84,7 @@ def main() -> None:
     options = parser.parse_args()
 
     clock = Clock()
-    trainer = L.Trainer(
-        strategy=RUNS[options.run](),
-        accelerator=options.accelerator,
-        devices=1,
-        max_steps=options.steps,
-        gradient_clip_val=1.0,
-        callbacks=[clock],
-        logger=False,
-        enable_checkpointing=False,
-        enable_progress_bar=False,
-        enable_model_summary=False,
-    )
+    trainer = make_trainer(options.run, options.steps, options.accelerator, [clock])
     torch.manual_seed(0)
     tokens = torch.randint(VOCABULARY, (options.batch * options.steps, LENGTH))
     with trainer.init_module():
