@@ -97,19 +97,16 @@ def _open(path: str | Path, scratch: Path) -> IO[bytes]:
     _machine.prepare_folder(scratch)
     with contextlib.ExitStack() as stack:
         spool = stack.enter_context(tempfile.TemporaryFile(dir=scratch))
-        alias = f"/proc/self/fd/{spool.fileno()}"
         try:
-            if filesystem is None:
-                # As Lightning does. fsspec would give up on a download after five minutes.
-                with urllib.request.urlopen(name) as response, open(alias, "wb") as target:
-                    shutil.copyfileobj(response, target, _PIECE)
-            else:
-                filesystem.get_file(name, alias)
+            # fsspec's get_file holds many blocks at once, and over HTTP it gives up after five minutes.
+            with urllib.request.urlopen(name) if filesystem is None else filesystem.open(name, "rb") as source:
+                shutil.copyfileobj(source, spool, _PIECE)
+            spool.seek(0)
         except FileNotFoundError:
             raise _not_found(path) from None
         except Exception as error:  # Each remote file system has errors of its own.
             raise OSError(
-                f"Cannot download the checkpoint {str(path)!r} into {str(scratch)!r}: {type(error).__name__}: {error}. "
+                f"Cannot download the checkpoint {str(path)!r} into {str(scratch)!r}: {_brief(error)}. "
                 "Check the address and the connection, and that memoryx_dir has room for the file."
             ) from error
         stack.pop_all()
@@ -191,4 +188,4 @@ def _unpickling(file: IO[bytes], path: str | Path) -> Iterator[None]:
 
 
 def _brief(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300].rstrip('.')}"

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import posixpath
 import shutil
 from collections.abc import Iterator
@@ -18,6 +19,8 @@ from lightning_wse.streaming._sizes import MIB, format_size
 from lightning_wse.streaming._tensors import is_plain, tensors_in
 
 _PIECE = 8 * MIB
+# This process's failed uploads. What broke one may also have kept it from being removed.
+_failed_uploads: set[str] = set()
 
 
 def write_checkpoint(checkpoint: dict[str, Any], path: str | Path, *, follow_link: bool = True) -> None:
@@ -87,8 +90,8 @@ def _upload(filesystem: AbstractFileSystem, name: str) -> Iterator[IO[bytes]]:
             yield file
         filesystem.mv(partial, name)
     except BaseException:
-        with contextlib.suppress(Exception):
-            filesystem.rm(partial)
+        _failed_uploads.add(posixpath.basename(partial))
+        _remove_abandoned(filesystem, folder)
         raise
 
 
@@ -96,17 +99,23 @@ def _remove_abandoned(filesystem: AbstractFileSystem, folder: str) -> None:
     # Tidying must not fail a save where listing or deleting is not allowed.
     with contextlib.suppress(Exception):
         filesystem.invalidate_cache(folder)
-        for entry in filesystem.ls(folder, detail=False):
+        # Some file systems list whole paths, and some only names.
+        for name in map(posixpath.basename, filesystem.ls(folder, detail=False)):
+            entry = posixpath.join(folder, name)
             with contextlib.suppress(Exception):
-                if is_abandoned(posixpath.basename(entry), lambda: filesystem.modified(entry).timestamp()):  # noqa: B023
+                if name in _failed_uploads or is_abandoned(name, functools.partial(_modified, filesystem, entry)):
                     filesystem.rm(entry)
+
+
+def _modified(filesystem: AbstractFileSystem, path: str) -> float:
+    return filesystem.modified(path).timestamp()
 
 
 def _failure(checkpoint: dict[str, Any], path: str | Path, local: Path | None, error: Exception) -> OSError:
     storages = {tensor.untyped_storage() for tensor in tensors_in(checkpoint) if is_plain(tensor)}
     size = format_size(sum(storage.nbytes() for storage in storages))
     code = error.errno if isinstance(error, OSError) else None
-    reason = error.strerror if isinstance(error, OSError) and error.strerror else f"{type(error).__name__}: {error}"
+    reason = getattr(error, "strerror", None) or f"{type(error).__name__}: {str(error).rstrip('.')}"
     if code in (errno.ENOSPC, errno.EDQUOT):
         if local is not None:
             with contextlib.suppress(OSError):

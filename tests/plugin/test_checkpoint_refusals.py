@@ -55,6 +55,8 @@ DAMAGE = {
     "a bit of the settings": (lambda data: flipped(data, 200), "damaged"),
     "a bit of a weight": (lambda data: flipped(data, len(data) // 6), "damaged"),
     "a bit of the optimizer's state": (lambda data: flipped(data, len(data) * 2 // 3), "damaged"),
+    "copied as text": (lambda data: data.replace(b"\n", b"\r\n"), "damaged"),
+    "a block of zeros": (lambda data: data[:8192] + bytes(4096) + data[12288:], "damaged"),
     "text": (lambda data: b"<html>Not found</html>", "<html>.*not a checkpoint"),
     "packed": (zipped, "unpack it"),
     "bare weights": (lambda data: saved(Task().state_dict()), "not a Lightning checkpoint"),
