@@ -210,6 +210,10 @@ class Checkpoints(Ranks):
             self._base.note_trainable(self.lightning_module)
         super().on_train_start()
 
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        self._finish_loading()  # A callback may load one in the middle of an epoch.
+        super().on_train_batch_start(batch, batch_idx)
+
     def on_validation_start(self) -> None:
         self._finish_loading()
         super().on_validation_start()
