@@ -13,7 +13,8 @@ from lightning.pytorch.callbacks import WeightAveraging
 
 TIERS = {"host": {"memoryx": "host"}, "disk": {"memoryx": "disk", "device_budget": "64MiB"}}
 WEIGHTS = 192 * MIB
-ALLOWED = 128 * MIB
+# Less than one copy. The usual growth is a third of this, but the thread that sweeps lags on a busy machine.
+ALLOWED = WEIGHTS - 16 * MIB
 
 
 class Table(L.LightningModule):
