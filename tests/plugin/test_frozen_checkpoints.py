@@ -8,7 +8,7 @@ import torch
 from harness import PATHS, Task, assert_same, batches, make_trainer
 from lightning.pytorch.callbacks import BaseFinetuning, WeightAveraging
 from torch import nn
-from zoo import VOCABULARY, WIDTH, error
+from zoo import VOCABULARY, WIDTH
 
 
 class Adapted(nn.Module):
@@ -24,7 +24,7 @@ class Adapted(nn.Module):
 
     def forward(self, tokens):
         x = self.table(tokens)
-        return error(self.norm((self.base(x) + self.adapter(x)).flatten(0, 1)).view_as(x), tokens)
+        return (self.norm((self.base(x) + self.adapter(x)).flatten(0, 1)).view_as(x) - x.roll(1, -1)).square().mean()
 
 
 ADAPTER = {"model.adapter.0.weight", "model.adapter.1.weight"}
