@@ -22,7 +22,7 @@ _PACKAGE = "pytorch_lightning"
 
 def explain_mixed_imports() -> None:
     """Now if the package has been imported, and otherwise when it is. Until then nothing is changed."""
-    if _PACKAGE in sys.modules:
+    if sys.modules.get(_PACKAGE) is not None:
         _add_checks(sys.modules[_PACKAGE])
     else:
         sys.meta_path.insert(0, _AfterImport())
@@ -32,7 +32,7 @@ class _AfterImport(MetaPathFinder):
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name != _PACKAGE:
             return None
-        others = (finder for finder in sys.meta_path if not isinstance(finder, _AfterImport))
+        others = (each for each in sys.meta_path if hasattr(each, "find_spec") and not isinstance(each, _AfterImport))
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
         if spec is not None and spec.loader is not None:
             execute = spec.loader.exec_module
