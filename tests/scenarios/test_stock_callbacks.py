@@ -104,10 +104,13 @@ def test_a_callback_is_left_as_it_was_when_a_run_fails_before_its_setup():
 
 
 def resume_an_average(path):
+    def build():
+        return EvaluatedTask(Matrices)  # No dropout, since a plain run does not restore the random state.
+
     with tempfile.TemporaryDirectory() as folder:
         saver = callbacks.ModelCheckpoint(folder)
-        fit(path, EvaluatedTask, AVERAGES["ema"](), saver, epochs=1, enable_checkpointing=True)
-        return fit(path, EvaluatedTask, AVERAGES["ema"](), ckpt_path=saver.best_model_path)
+        fit(path, build, AVERAGES["ema"](), saver, epochs=1, enable_checkpointing=True)
+        return fit(path, build, AVERAGES["ema"](), ckpt_path=saver.best_model_path)
 
 
 @pytest.mark.filterwarnings("ignore:Be aware that when using `ckpt_path`")
