@@ -28,6 +28,11 @@ def remember(tensor: Tensor) -> None:
     _known.add(tensor.untyped_storage())
 
 
+def bytes_of_copies(weights: Sequence[Tensor], store: Store) -> int:
+    copies = set(_known) - {weight.untyped_storage() for weight in weights if is_plain(weight)}
+    return sum(storage.nbytes() for storage in copies if store.segment_at(storage.data_ptr()) is not None)
+
+
 class Derived:
     """Results made element by element from the weights, or from other such results, and from nothing else.
 

@@ -1,6 +1,7 @@
 """Joins the parts of weight streaming around one model and its optimizers."""
 
 import contextlib
+import dataclasses
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +16,9 @@ from lightning_wse.streaming import _machine, _torch
 from lightning_wse.streaming._activations import Activations
 from lightning_wse.streaming._births import adopting_new_parameters
 from lightning_wse.streaming._buffers import Buffers
+from lightning_wse.streaming._compiled import eager_beyond, eager_while_copying
 from lightning_wse.streaming._copying_mode import CopyingMode
+from lightning_wse.streaming._derived import bytes_of_copies
 from lightning_wse.streaming._device_cache import DeviceCache
 from lightning_wse.streaming._errors import MemoryXError
 from lightning_wse.streaming._footprint import Footprint
@@ -145,6 +148,7 @@ class Engine:
         if groups is not None:
             replica = Replica(groups, module, self.store, self._pager, self._link, self._parameters)
         own = Footprint.of(parameters, optimizers, replica.plan(optimizers) if replica else ())
+        own = dataclasses.replace(own, copies=bytes_of_copies(parameters, self.store))
         placement = place(self.store, self._tier, parameters, own, self._host_cap, groups.node if groups else Group())
         if self._tier == "host" and self._host_cap is not None:
             warnings.warn(
@@ -162,12 +166,12 @@ class Engine:
             self._run.enter_context(self._paging.watching())
         if self.store.on_disk and not self.copies:
             self._run.enter_context(_torch.replace_backward(self._backward_in_place))
+            if optimizers:
+                self._run.enter_context(eager_beyond(self.budget, module))
         if self._link is not None and self._copying is not None:
             if scaler is not None:
                 _torch.keep_scale_on_host(scaler)
-            if _torch.is_compiled(module):
-                warnings.warn("torch.compile has no effect while weights are copied to the device.", stacklevel=2)
-            self._run.enter_context(torch.compiler.set_stance("force_eager"))
+            self._run.enter_context(eager_while_copying(module))
             self._run.callback(self._link.close)
             self._run.enter_context(self._copying.installed())
             self._run.enter_context(copying_for_forward_calls(self.store, self._copying, self.device))

@@ -17,6 +17,7 @@ class Footprint:
     weights: int
     gradients: int
     optimizer_state: int
+    copies: int = 0  # Of the weights, such as a callback's average.
 
     @classmethod
     def of(
@@ -48,10 +49,11 @@ class Footprint:
 
     @property
     def total(self) -> int:
-        return self.weights + self.gradients + self.optimizer_state
+        return self.weights + self.gradients + self.optimizer_state + self.copies
 
     def __str__(self) -> str:
         parts = {"weights": self.weights, "gradients": self.gradients, "optimizer state": self.optimizer_state}
+        parts["copies of weights"] = self.copies
         listed = ", ".join(f"{name} {format_size(nbytes)}" for name, nbytes in parts.items() if nbytes)
         return f"{format_size(self.total)} ({listed})" if listed else format_size(0)
 

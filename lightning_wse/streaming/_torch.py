@@ -126,10 +126,13 @@ def apply_to_tensors(module: torch.nn.Module, function: Callable[[Tensor], Tenso
     module._apply(function)
 
 
-def is_compiled(model: torch.nn.Module) -> bool:
-    """By ``Module.compile``, by wrapping, or as Lightning compiles its modules."""
-    marks = ("_compiled_call_impl", "dynamo_ctx", "_compiler_ctx")
-    return any(vars(module).get(mark) is not None for module in model.modules() for mark in marks)
+def is_compiled(module: torch.nn.Module) -> bool:
+    """Whether the module itself is: by ``Module.compile``, by wrapping it, or by wrapping one of its methods."""
+    methods = (getattr(module, name, None) for name in ("_compiled_call_impl", "forward", "training_step"))
+    return any(
+        hasattr(method, "_torchdynamo_orig_callable") and not hasattr(method, "_torchdynamo_disable")
+        for method in methods
+    )
 
 
 def keep_scale_on_host(scaler: torch.amp.GradScaler) -> None:

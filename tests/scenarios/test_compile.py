@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 import torch
-from harness import EvaluatedTask, batches, make_trainer
+from harness import PATHS, EvaluatedTask, assert_same, batches, make_trainer
 from parity import matches_plain, plain_run
 from torch._dynamo.backends.debugging import aot_eager
 from zoo import Matrices
@@ -38,10 +38,10 @@ class Quiet(EvaluatedTask):
         self.losses.append(output["loss"].item())
 
 
-def compiled(path, where):
+def compiled(path, where, **settings):
     torch.compiler.reset()
     backend = Counting()
-    trainer = make_trainer(path)
+    trainer = make_trainer(PATHS[path] | settings if settings else path)
     torch.manual_seed(0)
     with trainer.init_module():
         module = given = Quiet(Matrices)
@@ -49,6 +49,8 @@ def compiled(path, where):
         given = torch.compile(module, backend=backend)
     elif where == "inner":
         module.model = torch.compile(module.model, backend=backend, fullgraph=True)
+    elif where == "block":
+        module.model.up = torch.compile(module.model.up, backend=backend, fullgraph=True)
     elif where == "function":
         module.model.forward = torch.compile(module.model.forward, backend=backend, fullgraph=True)
     else:
@@ -63,7 +65,17 @@ def test_a_cpu_runs_the_compiled_graph(where, path):
     assert matches_plain(compiled, path, where).counts == plain_run(compiled, where).counts == (1, 3)
 
 
-@pytest.mark.parametrize("where", ["whole", "inner", "configure_model"])
+@pytest.mark.parametrize("where", ["whole", "inner", "function", "configure_model"])
 def test_the_copying_path_runs_eagerly_and_says_so(where):
     with pytest.warns(UserWarning, match="compile has no effect"):
         assert matches_plain(compiled, "copy", where).counts == (0, 0)
+
+
+def test_a_graph_larger_than_the_budget_runs_eagerly_and_a_block_is_compiled():
+    with pytest.warns(UserWarning, match=r"Quiet.model is compiled as a whole and has 124.9 KiB.*each of its blocks"):
+        eager = compiled("disk", "inner", device_budget="100KiB")
+    assert eager.counts == (0, 0)
+    assert_same(eager, plain_run(compiled, "inner"))
+    in_blocks = compiled("disk", "block", device_budget="100KiB")
+    assert in_blocks.counts == (1, 3)
+    assert in_blocks.losses == eager.losses

@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import logging
 import tempfile
 from pathlib import Path
 
@@ -90,6 +91,14 @@ def test_the_averaged_model_is_born_in_memoryx(kind, build, born, tmp_path):
     assert_same(run(PATHS["disk"] | {"memoryx_dir": tmp_path}, callback), run("plain", AVERAGES[kind]()))
     assert on_disk(callback._average_model.parameters(), tmp_path)
     assert "setup" not in vars(callback)
+
+
+def test_the_averaged_model_counts_when_the_tier_is_chosen(tmp_path, caplog):
+    path = {"memoryx_dir": tmp_path, "device_budget": "1100KiB"}  # The model's state alone takes 1014 KiB.
+    assert not on_disk(train(path, data=batches(1)).parameters(), tmp_path)
+    with caplog.at_level(logging.INFO, logger="lightning"):
+        assert on_disk(train(path, data=batches(1), callbacks=AVERAGES["ema"]()).parameters(), tmp_path)
+    assert "copies of weights 253.5 KiB" in caplog.text
 
 
 def test_a_callback_is_left_as_it_was_when_a_run_fails_before_its_setup():
