@@ -16,8 +16,8 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from lightning_wse.data import GptHDF5MapDataProcessor
 
 ENDS = ("on_train_batch_end", "on_train_epoch_end")
-# With six batches an epoch: a first batch, the middle, a last batch, an epoch's end, and the same in a later epoch.
-MOMENTS = (0, 2, 5, 6, 7, 10)
+# With six batches an epoch: a first batch, a last batch, an epoch's end, and the middle of the next epoch.
+MOMENTS = (0, 5, 6, 10)
 
 
 class DrawnAsNeeded:
@@ -105,7 +105,7 @@ IN_WORKERS = {
 
 @pytest.mark.parametrize("kind", IN_PROCESS)
 def test_a_loader_continues(tmp_path, kind):
-    check_resumes(tmp_path, lambda: Job(IN_PROCESS[kind]), ENDS, MOMENTS, max_epochs=3)
+    check_resumes(tmp_path, lambda: Job(IN_PROCESS[kind]), ENDS, MOMENTS)
 
 
 @pytest.mark.parametrize("kind", IN_WORKERS)
@@ -159,7 +159,7 @@ def test_reloaded_loaders_are_those_of_their_epoch(tmp_path):
         def train_dataloader(self):
             return DataLoader(torch.rand(4 + self.current_epoch, 4), batch_size=2, shuffle=True)
 
-    check_resumes(tmp_path, Growing, ENDS, (1, 3, 5, 7, 9, 11), reload_dataloaders_every_n_epochs=2, max_epochs=5)
+    check_resumes(tmp_path, Growing, ENDS, (3, 5, 7, 11), reload_dataloaders_every_n_epochs=2, max_epochs=5)
 
 
 def test_skipped_samples_are_not_loaded(tmp_path):

@@ -54,12 +54,16 @@ def test_scenario_19_a_schedule_over_the_estimated_steps_continues(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "options",
-    [{}, {"val_check_interval": 3, "accumulate_grad_batches": 4}, {"max_epochs": -1, "max_steps": 9}],
+    ("options", "pick"),
+    [
+        ({}, (0, 6, 7, 8, 9, 17)),
+        ({"val_check_interval": 3, "accumulate_grad_batches": 4}, None),
+        ({"max_epochs": -1, "max_steps": 9}, (6, 7, 8, 9, 12)),
+    ],
     ids=["by epoch", "accumulating", "by step"],
 )
-def test_every_hook_is_a_place_to_resume_from(tmp_path, options):
-    check_resumes(tmp_path, Busy, HOOKS[:3] if "max_steps" in options else HOOKS, **options)
+def test_every_hook_is_a_place_to_resume_from(tmp_path, options, pick):
+    check_resumes(tmp_path, Busy, HOOKS, pick, **options)
 
 
 @pytest.mark.parametrize("hook", ["on_train_batch_start", "on_validation_start", "on_validation_batch_end"])

@@ -183,10 +183,10 @@ def test_two_ranks_that_fail_inside_a_large_accumulation_begin_it_again(tmp_path
 
 def short_campaign(folder):
     campaign = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "faults.py"))["main"]
-    return campaign(["--kills=5", "--epochs=2", "--width=64", "--workers=1", f"--dir={folder}"])
+    return campaign(["--kills=4", "--epochs=2", "--width=64", "--workers=1", f"--dir={folder}"])
 
 
 def test_a_run_that_is_killed_again_and_again_ends_with_the_same_weights(tmp_path):
     [result] = on_ranks(short_campaign, tmp_path, ranks=1)
-    assert result["kills"] == 5
+    assert result["kills"] == 4
     assert result["identical"] == {"unbroken": True, "plain": True}

@@ -10,6 +10,7 @@ from typing import Any
 
 import lightning.pytorch as pl
 import torch
+from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
 from torch import Tensor
 
@@ -200,9 +201,12 @@ class Recorder:
         return state | {"inexact": inexact}
 
     def _completed(self, snapshot: Snapshot) -> Snapshot:
+        if "metrics" not in snapshot:
+            snapshot = snapshot | {"metrics": logged.metric_states(self.trainer.lightning_module)}
         return {
-            "metrics": snapshot.get("metrics") or logged.metric_states(self.trainer.lightning_module),
             **snapshot,
+            # Unpickling another rank's CUDA tensor would open a context on its GPU.
+            "logged": move_data_to_device(snapshot["logged"], "cpu"),
             "train": self.train.completed(snapshot["train"]),
             "validation": self.validation.completed(snapshot["validation"]),
         }
