@@ -111,11 +111,32 @@ def test_the_signal_to_requeue_waits_for_the_end_of_the_step(tmp_path):
     assert (tmp_path / "requeued").read_text() == "requeue 7\n"
 
 
+class Shard:
+    """A stateful loader whose state differs between ranks."""
+
+    def __init__(self, rank):
+        self.next = 100 * (rank + 1)
+
+    def __len__(self):
+        return 6
+
+    def __iter__(self):
+        for _ in range(6):
+            self.next += 1
+            yield torch.tensor([[-1, self.next / 100, 0, 0]])
+
+    def state_dict(self):
+        return {"next": self.next}
+
+    def load_state_dict(self, state):
+        self.next = state["next"]
+
+
 class Normalized(Busy):
     """Each rank has its own random state, data, running statistics and unfinished gradients."""
 
     def __init__(self):
-        super().__init__(lambda: shuffled(24, augment=True))
+        super().__init__(lambda: [shuffled(24, augment=True), Shard(self.global_rank)])
         self.net[1] = torch.nn.Sequential(torch.nn.BatchNorm1d(8), self.net[1])
 
     def setup(self, stage):
@@ -139,7 +160,7 @@ def check_two_ranks(folder):
         first = stopped(Normalized, callbacks=[Signal("on_after_backward", 8)] * (rank() in signalled), **options)
         assert first.trainer.global_step == 4
         assert_continues(resume_quietly(Normalized, "last", **options), unbroken, len(first.events))
-    return [row[0] for event in unbroken.events if event[0] == 0 for row in event[2]]
+    return [row[0] for event in unbroken.events if event[0] == 0 for row in event[2][:2]]
 
 
 def test_scenario_18_two_ranks_continue_and_stop_together_and_scenario_14_one_takes_over(tmp_path):
