@@ -1,6 +1,7 @@
 """Every private name of torch that the engine depends on."""
 
 import contextlib
+import ctypes
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -69,7 +70,15 @@ def swap_memory(storage: torch.UntypedStorage, other: torch.UntypedStorage) -> N
 
 def exchange_memory(storage: torch.UntypedStorage, other: torch.UntypedStorage) -> None:
     """Like ``swap_memory``, for a caller who knows that nothing holds the address."""
-    storage._swap_data_ptr_(other)  # type: ignore[attr-defined]
+    if hasattr(storage, "_swap_data_ptr_"):
+        storage._swap_data_ptr_(other)
+        return
+    # torch 2.11 lacks that call. It swaps these seven words of StorageImpl, from the data pointer to the allocator.
+    first, second = ((ctypes.c_uint64 * 7).from_address(each._cdata + 16) for each in (storage, other))
+    for words, each in ((first, storage), (second, other)):
+        if (each.data_ptr(), each.nbytes()) != (words[0], words[4]):
+            raise RuntimeError(f"MemoryX cannot move tensors in this build of torch {torch.__version__}. Upgrade torch.")
+    first[:], second[:] = second[:], first[:]
 
 
 def accumulator(leaf: Tensor) -> torch.autograd.graph.Node:

@@ -56,7 +56,7 @@ def test_thousands_of_tensors_take_no_descriptors(engine, tmp_path):
     with engine.building():
         weights = nn.ParameterList(torch.full((3,), float(index)) for index in range(2000))
     assert on_disk(weights, tmp_path)
-    assert psutil.Process().num_fds() <= before
+    assert psutil.Process().num_fds() <= before + 4  # One for each segment.
     assert [weight[0].item() for weight in weights] == list(range(2000))
 
 
