@@ -21,7 +21,7 @@ _ABANDONED_AFTER_SECONDS = 6 * 3600
 
 
 @contextlib.contextmanager
-def atomic_write(path: Path, tag: str = "", *, follow_link: bool = True) -> Iterator[BinaryIO]:
+def atomic_write(path: Path, *, follow_link: bool = True) -> Iterator[BinaryIO]:
     """Replace ``path`` with what the block writes, durably. Of writers that race, the last to finish wins whole."""
     if follow_link:
         path = Path(os.path.realpath(path))
@@ -33,7 +33,7 @@ def atomic_write(path: Path, tag: str = "", *, follow_link: bool = True) -> Iter
     changed_folders = {path.parent, *(folder.parent for folder in path.parents if not folder.exists())}
     path.parent.mkdir(parents=True, exist_ok=True)
     _remove_abandoned(path.parent)
-    partial = path.with_name(partial_name(tag))
+    partial = path.with_name(partial_name())
     try:
         unnamed = _has_unnamed_files(partial)
         with _open_unnamed(path.parent) if unnamed else partial.open("x+b") as file:
@@ -59,9 +59,9 @@ def atomic_link(link: Path, target: Path) -> None:
     _sync_folder(link.parent)
 
 
-def partial_name(tag: str = "") -> str:
+def partial_name() -> str:
     """It tells who writes the file. It leaves out the final name, by which Lightning would find a checkpoint."""
-    return f".wse-{_machine()}-{os.getpid()}-{uuid.uuid4().hex}{tag}.partial"
+    return f".wse-{_machine()}-{os.getpid()}-{uuid.uuid4().hex}.partial"
 
 
 def is_abandoned(name: str, modified: Callable[[], float]) -> bool:

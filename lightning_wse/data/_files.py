@@ -1,6 +1,5 @@
 """Finding, checking and writing HDF5 token files."""
 
-import uuid
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -42,7 +41,7 @@ def unreadable(path: Path, error: OSError) -> OSError:
 
 def write_samples(path: Path, samples: np.ndarray) -> None:
     """Writes a sample-layout file, which appears whole or not at all."""
-    with atomic_write(path, tag=f".{uuid.uuid4().hex}") as stream, h5py.File(stream, "w") as file:
+    with atomic_write(path) as stream, h5py.File(stream, "w") as file:
         file.create_dataset("data", data=samples, dtype="<i4")
         file.attrs.update({"n_examples": len(samples), VERSION_ATTRIBUTE: FORMAT_VERSION})
 

@@ -284,10 +284,6 @@ class Engine:
 
         return lambda *args, **kwargs: step(optimizer, *args, **kwargs)
 
-    def sweeping(self) -> contextlib.AbstractContextManager[None]:
-        """Bound the memory of code that reads MemoryX without tensor operations, such as ``torch.save``."""
-        return self._pager.sweeping()
-
     def stats(self) -> dict[str, float]:
         meter, used = self._meter, self.store.used + self.store.disowned
         return {

@@ -172,8 +172,8 @@ class Pager:
         return contextlib.nullcontext() if self.use(read, written, learn) else self.sweeping(read, written)
 
     @contextlib.contextmanager
-    def sweeping(self, read: Sequence[Tensor] = (), written: Sequence[Tensor] = ()) -> Iterator[None]:
-        """Drop pages behind an operation that touches more than the budget; with no tensors, behind any code.
+    def sweeping(self, read: Sequence[Tensor], written: Sequence[Tensor] = ()) -> Iterator[None]:
+        """Drop pages behind an operation that touches more than the budget.
 
         The operation runs whole, on its usual kernel, so its result is the usual one.
         """
@@ -181,7 +181,7 @@ class Pager:
             yield
             return
         spans = [self._frames(span_of(tensor)) for tensor in (*read, *written)]
-        ranges = [(frames.start * self._frame, frames.stop * self._frame) for frames in spans] or [(0, 2**64)]
+        ranges = [(frames.start * self._frame, frames.stop * self._frame) for frames in spans]
         with self._lock:
             self._evict(len(self._resident))
         sizes = [sum(tensor.nbytes for tensor in tensors) for tensors in (read, written)]

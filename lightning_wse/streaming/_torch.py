@@ -77,7 +77,9 @@ def exchange_memory(storage: torch.UntypedStorage, other: torch.UntypedStorage) 
     first, second = ((ctypes.c_uint64 * 7).from_address(each._cdata + 16) for each in (storage, other))
     for words, each in ((first, storage), (second, other)):
         if (each.data_ptr(), each.nbytes()) != (words[0], words[4]):
-            raise RuntimeError(f"MemoryX cannot move tensors in this build of torch {torch.__version__}. Upgrade torch.")
+            raise RuntimeError(
+                f"MemoryX cannot move tensors in this build of torch {torch.__version__}. Upgrade torch."
+            )
     first[:], second[:] = second[:], first[:]
 
 
