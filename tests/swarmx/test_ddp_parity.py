@@ -157,7 +157,7 @@ def test_two_ranks_match_ddp_bit_for_bit(job):
     on_ranks(compare, "JOBS", job, ["host", "copy-from-disk"])
 
 
-def test_scenario_5_one_norm_is_taken_after_accumulating_and_averaging():
+def test_scenario_05_one_norm_is_taken_after_accumulating_and_averaging():
     on_ranks(compare, "JOBS", "tied", list(PATHS))
 
 
