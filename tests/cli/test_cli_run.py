@@ -83,7 +83,7 @@ def test_resuming_equals_lightning_cli():
     options = [f"--ckpt_path={CHECKPOINT}", "--trainer.max_epochs=3"]
     resumed = run("fit", "recipe.yaml", *options)
     assert resumed["step"] == 12
-    assert_same_run(resumed, run_plain(*options))
+    assert_same_run(resumed, run_plain("--trainer.max_epochs=3"))
 
 
 def test_command_line_overrides_the_checkpoint():
