@@ -8,7 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from lightning_wse.plugin._lightning import ScriptLauncher
+from lightning_wse.plugin._lightning import ScriptLauncher, TunerExit
 from lightning_wse.streaming.swarmx._groups import Groups
 from lightning_wse.streaming.swarmx._health import GRACE_SECONDS, Health
 
@@ -18,7 +18,7 @@ _LOST_CONNECTION = re.compile(r"gloo|NCCL")
 
 
 def _is_clean_exit(error: BaseException) -> bool:
-    return not error.code if isinstance(error, SystemExit) else type(error).__name__ == "_TunerExitException"
+    return not error.code if isinstance(error, SystemExit) else isinstance(error, TunerExit)
 
 
 class Launcher(ScriptLauncher):

@@ -49,7 +49,6 @@ class Averager:
         if self._link is not None:
             self._link.settle()
         dtype = bucket[0].dtype
-        used = [flag and parameter.grad is not None for parameter, flag in zip(bucket, used, strict=True)]
         gradients = [self._flat_gradient(parameter) for parameter in bucket]
         made: set[int] = set()
         length = _BUCKET // dtype.itemsize

@@ -116,7 +116,10 @@ class Reduction:
 
     def _send(self, job: _Job) -> None:
         self._in_flight.update(map(id, job.bucket))
-        self._worker.submit(self._averager.average, job.bucket, [id(each) in self._reached for each in job.bucket])
+        # Not only those that this pass has reached: a resumed run may start with unfinished sums.
+        with _torch.unobserved():
+            used = self.unaveraged(job.bucket)
+        self._worker.submit(self._averager.average, job.bucket, [id(each) in used for each in job.bucket])
 
     def _finish(self, jobs: list[_Job]) -> list[int]:
         """Send the rest, and return the order for the next pass: that in which every rank had its buckets ready."""
