@@ -96,7 +96,7 @@ def test_no_flipped_byte_changes_what_is_loaded(tmp_path):
     assert all(str(path) in message for message in refusals)
 
 
-def test_scenario_3_an_incompatible_version_is_refused_with_both_versions(good, tmp_path):
+def test_scenario_03_an_incompatible_version_is_refused_with_both_versions(good, tmp_path):
     later = edited(good, tmp_path / "a.ckpt", **{"pytorch-lightning_version": "3.1.0"})
     assert_refused(later, rf"Lightning 3\.1\.0, and this is Lightning {L.__version__}")
     later = edited(good, tmp_path / "b.ckpt", wse_frozen={"version": 2})
