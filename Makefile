@@ -8,7 +8,7 @@ quickstart: install
 	$(BIN)/lightning-wse fit --config recipes/quickstart.yaml
 
 test: lint
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .
