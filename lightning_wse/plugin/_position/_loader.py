@@ -10,7 +10,8 @@ from lightning.fabric.utilities.data import sized_len
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_wse.plugin._patching import swapped
-from lightning_wse.plugin._position._parts import Memory, is_a, parts_of
+from lightning_wse.plugin._position._memory import Changes, Memory
+from lightning_wse.plugin._position._parts import is_a, parts_of
 from lightning_wse.plugin._position._random import Generators, Tape
 from lightning_wse.plugin._position._workers import Workers, WorkerStates, keeps_workers, shielded
 
@@ -37,7 +38,9 @@ class Position:
         self.persistent = any(pool.persistent_workers for pool in self._pools)
         self.generators = Generators()
         self.generators.find(loader=loader)
-        self.memory = Memory() if self.stateful else Memory(loader=loader)
+        # A stateful loader answers for itself, but torchdata's knows nothing of a dataset's `set_epoch`.
+        dataset = loader.dataset if _is_torchdata(loader) else None
+        self.memory = Memory(dataset=dataset) if self.stateful else Memory(loader=loader)
         self._shields = contextlib.ExitStack()
         for pool in self._pools:
             self._shields.enter_context(shielded(pool))
@@ -45,7 +48,7 @@ class Position:
         self._tape = Tape(self.generators)
         self._count = 0
         self._ended = False
-        self._memory_at_start: dict[str, str] = {}
+        self._memory_at_start: Changes = {}
         self._anchor: tuple[int, WorkerStates] = (0, {})
         self._destination: Mapping[str, Any] | None = None
         self._followed: Mark | None = None

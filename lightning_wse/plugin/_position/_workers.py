@@ -3,17 +3,19 @@
 import contextlib
 import ctypes
 import multiprocessing
+import operator
 import os
 import pickle
 import signal
 from collections.abc import Callable, Iterator
+from multiprocessing.context import get_spawning_popen
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 from lightning_wse.plugin._patching import mixed, swapped
-from lightning_wse.plugin._position._parts import Memory
+from lightning_wse.plugin._position._memory import Memory
 from lightning_wse.plugin._position._random import Generators, set_state, state_of
 
 WorkerStates = dict[int, dict[str, Any]]
@@ -31,6 +33,10 @@ class _Shielded:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
         if self.init is not None:
             self.init(worker)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # A copy of the loader gets the user's own function. Shared memory can go only to a worker that is starting.
+        return super().__reduce_ex__(protocol) if get_spawning_popen() else (operator.getitem, ([self.init], 0))
 
     def _on_sigterm(self, *_: object) -> None:
         # After the run, SIGTERM is how Python ends any worker that is left, and it waits for that.
@@ -87,7 +93,7 @@ class _Reporter:
         self._roots = {"dataset": info.dataset, "collate_fn": self._collate}
         self._generators = Generators()
         self._generators.find(**self._roots)
-        self._memory = Memory(dataset=info.dataset)
+        self._memory = Memory(dataset=info.dataset, in_worker=True)
         if worker in self._states:
             self._generators.restore(self._states[worker]["random"])
             self._memory.restore(self._states[worker]["memory"])
