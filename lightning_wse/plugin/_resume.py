@@ -16,10 +16,12 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_wse.plugin._lightning.loops import Fit, batches_begun, following, restoring_for_a_tuner
+from lightning_wse.plugin._lightning.loops import Fit, counters, following, restoring_for_a_tuner
+from lightning_wse.plugin._lightning.plain import plain
 from lightning_wse.plugin._lightning.recorder import Recorder, Snapshot
 from lightning_wse.plugin._lightning.resumption import Resumption
-from lightning_wse.plugin._lightning.signals import Signals, count_as_last, sigterm_checkpoint
+from lightning_wse.plugin._lightning.signals import Signals, count_as_last, is_source_and_last, sigterm_checkpoint
+from lightning_wse.plugin._patching import swapped
 from lightning_wse.plugin._ranks import Ranks
 from lightning_wse.streaming._engine import Engine
 
@@ -64,7 +66,7 @@ class ExactResume(Ranks):
         self._path_for_sigterm(trainer)
         if trainer.state.fn == TrainerFn.FITTING:
             self._loaded = None
-            self._fit = Fit(Recorder(trainer), self._safe_point, self._report, self._same_on_all_ranks)
+            self._fit = Fit(Recorder(trainer), self._safe_point, self._report, self._same_on_all_ranks, self._finishing)
             self._patches.enter_context(following(trainer, self._fit))
 
     def teardown(self) -> None:
@@ -114,11 +116,23 @@ class ExactResume(Ranks):
             requests = torch.tensor([stop, requeue], device=self.root_device)
             dist.all_reduce(requests, dist.ReduceOp.MAX)
             stop, requeue = requests.tolist()
-        if requeue:
-            signals.requeue(requeue)
-        if stop:
-            # The sanity check has nothing to save, and would replace what an earlier run saved.
-            signals.stop(None if self._trainer.sanity_checking else self._sigterm_path)
+        with swapped(self._fit.recorder, for_restart=True):
+            if requeue:
+                signals.requeue(requeue)
+            if stop:
+                # The sanity check has nothing to save, and would replace what an earlier run saved.
+                signals.stop(None if self._trainer.sanity_checking else self._sigterm_path)
+
+    def _finishing(self) -> None:
+        """Brings SIGTERM's file up to date if it is still "last". It may be the only checkpoint, so it stays."""
+        assert self._fit is not None
+        path = self._path_for_sigterm(self._trainer)
+        if self._gather(self.is_global_zero and is_source_and_last(self._trainer, path))[0]:
+            try:
+                with swapped(self._fit.recorder, for_restart=True):
+                    self._trainer.save_checkpoint(path, weights_only=False)
+            except OSError as error:
+                rank_zero_warn(f"{path} still holds the step that this run resumed from: {error}")
 
     def _same_on_all_ranks(self, value: object) -> bool:
         return all(each == value for each in self._gather(value))
@@ -133,7 +147,8 @@ class ExactResume(Ranks):
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
         if "optimizer_states" in checkpoint and (entry := self._entry()) is not None:
-            checkpoint = {**checkpoint, KEY: {**entry, "batches_begun": batches_begun(checkpoint)}}
+            entry = {**entry, "counters": counters(self._trainer.fit_loop.state_dict())}
+            checkpoint = {**checkpoint, KEY: plain(entry)}
         super().save_checkpoint(checkpoint, filepath, storage_options)
 
     def _entry(self) -> Mapping[str, Any] | None:
@@ -195,8 +210,7 @@ class ExactResume(Ranks):
                 f"The entry {KEY!r} of {self._trainer.ckpt_path} has format version {entry.get('version')}, and this "
                 f"release reads version {VERSION}. Upgrade lightning-wse, or delete that entry to resume inexactly."
             )
-        # Someone who has reset or removed Lightning's counters does not want the old place back.
-        if entry is None or entry["batches_begun"] != batches_begun(checkpoint):
+        if entry is None:
             fit.foreign = True
             return
         states, obstacle = entry["ranks"], None
@@ -208,15 +222,17 @@ class ExactResume(Ranks):
         if state is None:
             # Another rank's random state would give both the same dropout.
             state = {key: value for key, value in next(filter(None, states)).items() if key != "random"}
-        fit.planned = Resumption(fit.recorder, state, obstacle)
+        fit.planned = Resumption(fit.recorder, state, obstacle, entry["counters"])
         fit.recorder.train.asleep = True
         self._loaded = entry
 
     def on_train_start(self) -> None:
         """Now, because the file is still mapped, and Lightning has just cleared the gradients."""
         entry, self._loaded = self._loaded, None
-        resuming = self._fit is not None and self._fit.resumption is not None
-        if resuming and entry is not None and len(entry["ranks"]) == self.world_size and all(entry["ranks"]):
+        resumption = self._fit and self._fit.resumption
+        if self._fit is not None:
+            self._fit.recorder.settings.begin(resumption.settings if resumption else {})
+        if resumption and entry is not None and len(entry["ranks"]) == self.world_size and all(entry["ranks"]):
             self._restore_tensors(entry["ranks"][self.global_rank], entry["gradients"])
         del entry
         super().on_train_start()

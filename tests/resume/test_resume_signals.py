@@ -10,7 +10,7 @@ from pathlib import Path
 import lightning as L
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint, WeightAveraging
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, OnExceptionCheckpoint, WeightAveraging
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from ranks import launch, on_ranks, rank
@@ -75,6 +75,53 @@ def check_sigterm_while_averaged_weights_are_validated(folder):
 
 def test_sigterm_waits_while_the_weights_and_their_average_have_changed_places(tmp_path):
     on_ranks(check_sigterm_while_averaged_weights_are_validated, tmp_path, ranks=1)
+
+
+class Ending(Busy):
+    def on_train_end(self):
+        self.nudge("train end", self.trainer.callback_metrics["train"].item())
+
+
+class Stop(L.Callback):
+    def on_train_batch_end(self, trainer, *_):
+        trainer.should_stop = trainer.global_step == 3
+
+
+def check_sigterm_as_training_ends(folder):
+    for index, (hook, call, callbacks, limit) in enumerate(
+        [
+            ("on_train_batch_end", 5, lambda: [WeightAveraging()], {"max_epochs": 1}),
+            ("on_train_batch_end", 2, list, {"max_steps": 3}),
+            ("on_train_batch_end", 2, lambda: [Stop()], {}),
+            ("on_validation_end", 2, lambda: [EarlyStopping("validation", 100, patience=1)], {"max_epochs": 4}),
+        ]
+    ):
+        options = {"default_root_dir": folder / str(index), **limit}
+        first = stopped(Ending, callbacks=[Signal(hook, call), *callbacks()], **options)
+        second = resume_quietly(Ending, "last", callbacks=callbacks(), **options)
+        assert_continues(second, run(Ending, "plain", callbacks=callbacks(), **options), len(first.events))
+
+
+def check_last_after_finishing(folder):
+    def saving(*callbacks):
+        return {"callbacks": [*callbacks, ModelCheckpoint(folder)], "enable_checkpointing": True}
+
+    stopped(Ending, **saving(Signal("on_train_batch_end", 1)))
+    # Another run in the same folder leaves the file alone.
+    run(Ending, **saving(), max_epochs=1)
+    with pytest.warns(UserWarning, match=r"last-sigterm\.ckpt, but .*step=6\.ckpt is newer"):
+        finished = run(Ending, resume="last", **saving())
+    assert finished.events[0][:2] == (0, 2)
+    assert_continues(resume_quietly(Ending, "last", **saving()), finished, -1)
+
+
+def check_the_end_of_training(folder):
+    check_sigterm_as_training_ends(folder)
+    check_last_after_finishing(folder / "finished")
+
+
+def test_a_restart_ends_as_the_run_would_have_and_last_is_not_left_behind(tmp_path):
+    on_ranks(check_the_end_of_training, tmp_path, ranks=1)
 
 
 def check_sigterm_to_the_group(folder):

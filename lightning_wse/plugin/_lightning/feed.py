@@ -10,6 +10,7 @@ from lightning.pytorch.utilities import CombinedLoader
 from lightning_wse.plugin._patching import extended, swapped
 from lightning_wse.plugin._position._fingerprint import fingerprint
 from lightning_wse.plugin._position._loader import Mark, Position
+from lightning_wse.plugin._position._memory import lost
 from lightning_wse.plugin._position._random import Generators, States
 
 
@@ -133,14 +134,14 @@ class Feed:
             "fetched": fetcher.fetched,
         }
 
-    def completed(self, snapshot: Mapping[str, Any]) -> dict[str, Any]:
-        """Adds what is too slow for `snapshot`, and matters only once the pass is over."""
+    def completed(self, snapshot: Mapping[str, Any], over: bool = True) -> dict[str, Any]:
+        """Adds what is too slow for `snapshot`, and matters only once the pass is ``over``."""
         marks = snapshot["marks"]
         latest = [each.loader.state_dict() if each.stateful and self._training else None for each in self.positions]
         return {
             **snapshot,
             "shape": self.shape(),
-            "memory": [position.memory.changes() for position in self.positions],
+            "memory": [position.memory.changes() if over else {} for position in self.positions],
             # A hook may have moved a stateful loader since its last batch.
             "edited": [a if b and repr(a) != repr(b["state"]) else None for a, b in zip(latest, marks, strict=False)],
         }
@@ -156,6 +157,16 @@ class Feed:
                 position.follow(mark)
         self.wake()
         self.settle(saved)
+
+    def follow_others(self, saved: Mapping[str, Any]) -> bool:
+        """Like `follow`, for loaders of another shape. False if they had more to carry over than epochs and seeds."""
+        names = [name.rpartition(".")[2] for memory in saved["memory"] for name in memory]
+        stateful = [each[1] for each in (*saved["shape"], *self.shape())]
+        if len(saved["shape"]) != len(self.positions) or any(stateful) or any("epoch" not in name for name in names):
+            return False
+        self.wake()
+        self.settle(saved)
+        return True
 
     def settle(self, saved: Mapping[str, Any]) -> None:
         """Leaves the loaders as they were between two passes."""
@@ -213,3 +224,11 @@ class Feed:
         for position, mark in zip(self.positions, marks, strict=True):
             if mark is not None:
                 position.seek(mark)
+
+
+def forgotten(saved: Mapping[str, Any]) -> list[str]:
+    """The attributes of samplers that had changed, and could not be saved."""
+    marks = [mark for mark in saved["marks"] if mark]
+    workers = [state for mark in marks if mark["workers"] for state in mark["workers"]["states"].values()]
+    memories = [*saved["memory"], *(each["memory"] for each in (*marks, *workers))]
+    return sorted({name for memory in memories for name in lost(memory)})

@@ -14,10 +14,39 @@ _OPTIONS = ("fx", "name", "prog_bar", "logger", "on_step", "on_epoch", "dataload
 
 
 class _Restored(_Metadata):
-    def __ne__(self, other: object) -> bool:
+    place: tuple[dict[str, Any], str]
+
+    def __ne__(self, other: Any) -> bool:
         # Lightning refuses two `self.log` calls whose arguments differ, but the code may change between two runs.
-        vars(self).update(vars(other))
+        results, key = self.place
+        if (self.metric_attribute, self.reduce_fx) != (other.metric_attribute, other.reduce_fx):
+            results[key] = _ResultMetric(other, is_tensor=other.metric_attribute is None)
+        results[key].meta = other
         return False
+
+
+class Inherited:
+    """Drops the restored `callback_metrics` that a whole epoch and a validation have not logged again."""
+
+    def __init__(self, trainer: "pl.Trainer") -> None:
+        self._trainer = trainer
+        self.names: set[str] = set()
+        self.validated = False
+        self._watched: dict[str, Any] = {}
+
+    def start_epoch(self) -> None:
+        if self.names:
+            latest = self._trainer._logger_connector._callback_metrics
+            self._watched = {name: latest[name] for name in self.names & latest.keys()}
+            self.names, self.validated = set(), False
+
+    def end_epoch(self) -> None:
+        connector = self._trainer._logger_connector
+        while self._watched and (self.validated or not self._trainer.enable_validation):
+            name, value = self._watched.popitem()
+            if connector._callback_metrics.get(name) is value:
+                del connector._callback_metrics[name]
+                connector._progress_bar_metrics.pop(name, None)
 
 
 def sums(trainer: "pl.Trainer") -> dict[str, Any]:
@@ -48,23 +77,40 @@ def metric_states(module: torch.nn.Module) -> dict[str, Any]:
         return all(map(plain, value)) if isinstance(value, list) else isinstance(value, Tensor)
 
     return {
-        name: {"updates": metric.update_count, "state": {k: copied(v) for k, v in metric.metric_state.items()}}
+        name: {
+            "kind": _kind(metric),
+            "updates": metric.update_count,
+            "state": {k: copied(v) for k, v in metric.metric_state.items()},
+        }
         for name, metric in module.named_modules()
         if isinstance(metric, Metric) and metric.update_count and all(map(plain, metric.metric_state.values()))
     }
 
 
-def restore(trainer: "pl.Trainer", saved: Mapping[str, Any], metrics: Mapping[str, Any]) -> None:
+def _kind(metric: Metric) -> str:
+    shapes = {key: list(value.shape) if isinstance(value, Tensor) else None for key, value in metric._defaults.items()}
+    return f"{type(metric).__name__}{shapes}"
+
+
+def restore(
+    trainer: "pl.Trainer", saved: Mapping[str, Any], metrics: Mapping[str, Any], inherited: Inherited
+) -> list[str]:
+    """Returns the names of the torchmetrics objects that their saved states no longer fit."""
     device = trainer.strategy.root_device
     live = {name: each for name, each in trainer.lightning_module.named_modules() if isinstance(each, Metric)}
+    changed = sorted(name for name in live.keys() & metrics.keys() if _kind(live[name]) != metrics[name]["kind"])
+    live = {name: each for name, each in live.items() if name not in changed}
     for name in live.keys() & metrics.keys():
         live[name]._update_count = metrics[name]["updates"]
         for key, value in metrics[name]["state"].items():
             setattr(live[name], key, move_data_to_device(value, live[name].device))
     results = trainer.fit_loop.epoch_loop._results
+    inherited.names = saved["latest"].keys() - {result.meta.name for result in results.values()}
     results.clear()
     for key, entry in saved["results"].items():
         meta = _Restored(**entry["options"], reduce_fx=entry["reduce_fx"])
+        meta.place = (results, key)
+        inherited.names |= {meta.name, meta.forked_name(on_step=False)}
         meta.sync = _Sync(trainer.strategy.reduce, *entry["sync"])
         result = _ResultMetric(meta, is_tensor="value" in entry["values"])
         vars(result).update(move_data_to_device(entry["values"], device))
@@ -75,3 +121,4 @@ def restore(trainer: "pl.Trainer", saved: Mapping[str, Any], metrics: Mapping[st
         result._update_count = 1
         results[key] = result
     trainer._logger_connector._callback_metrics.update(move_data_to_device(saved["latest"], device))
+    return changed

@@ -25,10 +25,13 @@ class Fit:
     # Tells the user what will not be exact. Every rank calls it.
     report: Callable[[list[str]], None]
     same_on_all_ranks: Callable[[Any], bool]
+    # Called before `on_train_end` of a resumed run that has trained.
+    finishing: Callable[[], None]
     # From the loading of the weights until Lightning loads its loops, which a Tuner in between can prevent.
     planned: Resumption | None = None
     # From then until it has been carried out.
     resumption: Resumption | None = None
+    resumed: bool = False
     # Whether the checkpoint is one that only Lightning's own restart understands.
     foreign: bool = False
     # For an epoch that this process only has to end.
@@ -55,9 +58,8 @@ def restoring_for_a_tuner() -> bool:
     return any(frame.f_code is _CheckpointConnector.restore.__code__ for frame in stack())
 
 
-def batches_begun(checkpoint: Any) -> int | None:
-    progress = checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_loop.batch_progress")
-    return progress and progress["total"]["ready"]
+def counters(loop_state: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in loop_state.items() if key.endswith(("progress", "epoch_loop.state_dict"))}
 
 
 class _Epochs(_FitLoop):
@@ -67,7 +69,12 @@ class _Epochs(_FitLoop):
         super().load_state_dict(state_dict, prefix)
         fit = self._fit
         if fit.planned is not None and not restoring_for_a_tuner():
-            fit.resumption, fit.planned = fit.planned, None
+            planned, fit.planned = fit.planned, None
+            # Someone who has changed Lightning's counters does not want the old place back. Every hook has now run.
+            fit.foreign = planned.counters != counters(state_dict)
+            if fit.foreign:
+                return
+            fit.resumption = planned
             # This skips the sanity check, which the run that never stopped does not repeat.
             self.epoch_loop.val_loop.restarting = True
 
@@ -86,7 +93,13 @@ class _Epochs(_FitLoop):
     @property
     def done(self) -> bool:
         resumption = self._fit.resumption
-        return not (resumption and resumption.owes_hooks and self._steps_left == 0) and super().done
+        stopping = self._steps_left == 0 or self.trainer.should_stop
+        return not (resumption and resumption.owes_hooks and stopping) and super().done
+
+    @property
+    def skip(self) -> bool:
+        resumption = self._fit.resumption
+        return not (resumption and resumption.owes_end and self.max_batches) and super().skip
 
     @property
     def _steps_left(self) -> int | None:
@@ -94,11 +107,12 @@ class _Epochs(_FitLoop):
 
     def run(self) -> None:
         fit = self._fit
+        fit.resumed = fit.resumption is not None
         if fit.resumption is None:
             fit.recorder.forget()
             if fit.recorder.train.asleep:
                 fit.recorder.train.asleep, fit.planned, self._combined_loader = False, None, None
-        elif self._steps_left is None or self._steps_left > 0 or fit.resumption.owes_hooks:
+        elif self._steps_left is None or self._steps_left > 0 or fit.resumption.owes_hooks or fit.resumption.owes_end:
             fit.resumption.restore_counters()
             fit.resumption.build_loaders()
         if fit.foreign:
@@ -113,7 +127,8 @@ class _Epochs(_FitLoop):
             fit.recorder.freeze(None)
 
     def _load_late_states(self) -> None:
-        if self._data_fetcher is not None and self._combined_loader_states_to_load and self.restarting:
+        built = self._combined_loader is not None and self._combined_loader_states_to_load
+        if self._data_fetcher is not None and built and self.restarting:
             # `estimated_stepping_batches` built the loaders before their states were read.
             self._load_combined_loader_states()
             iter(self._data_fetcher)
@@ -124,7 +139,10 @@ class _Epochs(_FitLoop):
         super().on_run_start()
 
     def _report_foreign(self) -> None:
-        note = "it holds no random state, as one saved without WSEStrategy does not, so dropout and shuffling differ"
+        note = (
+            "it holds no random state for its loop counters (they were edited, or saved without WSEStrategy), so "
+            "dropout and shuffling differ"
+        )
         inside = self.restarting and not self.epoch_loop._num_ready_batches_reached()
         if inside and not all(position.stateful for position in self._fit.recorder.train.positions):
             note += ", and the rest of this epoch is read from the start of the loader"
@@ -140,6 +158,7 @@ class _Epochs(_FitLoop):
                 return
             fit.resumption = None
         recorder.frozen = None
+        recorder.inherited.start_epoch()
         if resumption is not None and resumption.phase is Phase.EPOCH_START:
             resumption.start_epoch()
         else:
@@ -175,8 +194,19 @@ class _Epochs(_FitLoop):
                 muted.enter_context(hooks.only_pending(self.trainer, Phase.EPOCH_END.value, pending))
             super().on_advance_end()
         recorder.epoch_progress = self.epoch_progress.state_dict()
+        recorder.inherited.end_epoch()
         recorder.mark(Phase.EPOCH)
         fit.safe_point()
+
+    def on_run_end(self) -> None:
+        fit = self._fit
+        if fit.resumption is not None:
+            fit.resumption.restore()
+            fit.resumption.end_run()
+            fit.resumption = None
+        elif fit.resumed:
+            fit.finishing()
+        super().on_run_end()
 
 
 class _Batches(_TrainingEpochLoop):
@@ -221,6 +251,7 @@ class _Batches(_TrainingEpochLoop):
         recorder, trainer = self._fit.recorder, self.trainer
         validates = not self._skip_next_val and self._should_check_val_fx(data_fetcher)
         if validates:
+            recorder.inherited.validated = True
             recorder.mark(Phase.VALIDATION, with_metrics=True)
             with swapped(trainer, should_stop=False):
                 if not self._should_check_val_fx(data_fetcher):

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from lightning_wse.plugin._lightning import hooks, logged
 from lightning_wse.plugin._lightning.feed import Feed
+from lightning_wse.plugin._lightning.settings import Settings
 from lightning_wse.plugin._position._random import Generators, States
 
 Snapshot = dict[str, Any]
@@ -51,6 +52,8 @@ class Recorder:
         self.train = Feed(training=True)
         self.validation = Feed(training=False)
         self.globals = Generators()
+        self.settings = Settings(trainer)
+        self.inherited = logged.Inherited(trainer)
         # The epoch's counters as it began, and as they are inside it.
         self.epoch_progress: dict[str, Any] = {}
         self.sampler_epoch = 0
@@ -59,6 +62,8 @@ class Recorder:
         self.unspent: set[int] = set()
         # Whether those gradients differ between ranks.
         self.unaveraged = False
+        # Whether a save is for a restart of the same job, which has to end as this run was about to.
+        self.for_restart = False
         self.frozen: Snapshot | None = None
         self._mark: Snapshot | None = None
         self._window: Snapshot | None = None
@@ -77,7 +82,7 @@ class Recorder:
         if device.type == "cuda" and "cuda" in states:
             torch.cuda.set_rng_state(torch.frombuffer(bytearray(states["cuda"]), dtype=torch.uint8), device)
 
-    def _snapshot(self, phase: Phase) -> Snapshot:
+    def _snapshot(self, phase: Phase, *, in_hook: bool = True) -> Snapshot:
         loop = self.trainer.fit_loop
         epoch_loop = loop.epoch_loop
         return {
@@ -94,12 +99,14 @@ class Recorder:
             "train": self.train.snapshot(loop._data_fetcher),
             "validation": self.validation.snapshot(),
             "logged": logged.sums(self.trainer),
+            "settings": self.settings.changes(in_hook=in_hook),
+            "accumulation": self.trainer.accumulate_grad_batches,
             "unspent": sorted(self.unspent),
             "inexact": [],
         }
 
     def mark(self, phase: Phase, *, with_metrics: bool = False) -> None:
-        self._mark = self._snapshot(phase)
+        self._mark = self._snapshot(phase, in_hook=False)
         self._done = set()
         if with_metrics:
             self._mark["metrics"] = logged.metric_states(self.trainer.lightning_module)
@@ -141,6 +148,15 @@ class Recorder:
             return None
         if "rates" in state and repr(state["rates"]) == repr(rates(self.trainer)):
             del state["rates"]
+        state["owes_end"] = self.for_restart
+        state["should_stop"] = self.for_restart and bool(self.trainer.should_stop)
+        if self.for_restart and self.trainer.validating:
+            # The early end of the epoch is still to come.
+            state.pop("cut", None)
+        elif self.for_restart and "cut" in state:
+            # What `on_train_end` would find. A run that goes on uses those from before the early end.
+            sums = move_data_to_device(logged.sums(self.trainer), "cpu")
+            state["at_end"] = {"logged": sums, "random": self.random_states()}
         savers = [call.owner for call in hooks.calls_in(frames)]
         # ModelCheckpoint leaves out of its own state what keeps it from saving twice in one step.
         state["savers"] = {
@@ -177,7 +193,8 @@ class Recorder:
             return self._completed(self._rewound(torn))
         if "update" in self._done:
             note = "it was saved inside a training step, after an optimizer step, and the rest of that step is not run"
-            return self._completed(self._snapshot(Phase.SCHEDULERS) | {"inexact": [note]})
+            state = self._snapshot(Phase.SCHEDULERS) | {"settings": self._mark["settings"], "inexact": [note]}
+            return self._completed(state)
         return self._completed(self._rewound())
 
     def _rewound(self, *notes: str) -> Snapshot:
@@ -203,11 +220,12 @@ class Recorder:
     def _completed(self, snapshot: Snapshot) -> Snapshot:
         if "metrics" not in snapshot:
             snapshot = snapshot | {"metrics": logged.metric_states(self.trainer.lightning_module)}
+        between = snapshot["phase"] in (Phase.EPOCH, Phase.EPOCH_START, Phase.EPOCH_END)
         return {
             **snapshot,
             # Unpickling another rank's CUDA tensor would open a context on its GPU.
             "logged": move_data_to_device(snapshot["logged"], "cpu"),
-            "train": self.train.completed(snapshot["train"]),
+            "train": self.train.completed(snapshot["train"], between or snapshot["batch_progress"]["is_last_batch"]),
             "validation": self.validation.completed(snapshot["validation"]),
         }
 
@@ -219,7 +237,8 @@ class Recorder:
             "the ranks' unfinished sums of gradients were too large to save, so the batches since the last optimizer "
             "step are run again, with their hooks"
         )
-        return (self._window_at_end or self._completed(self._window)) | {"savers": state["savers"], "inexact": [note]}
+        kept = {"savers": state["savers"], "owes_end": state["owes_end"], "should_stop": False, "inexact": [note]}
+        return (self._window_at_end or self._completed(self._window)) | kept
 
     def gradients(self, state: Snapshot) -> dict[str, Tensor]:
         optimizers = [each for index, each in enumerate(self.trainer.optimizers) if index in state["unspent"]]

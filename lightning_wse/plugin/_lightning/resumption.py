@@ -1,13 +1,17 @@
 """Takes a new process to the moment that a `Recorder` captured, and runs what was still due there."""
 
+import contextlib
+import copy
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from lightning.fabric.utilities import move_data_to_device
 from lightning.fabric.utilities.data import _set_sampler_epoch
-from lightning.pytorch.callbacks import GradientAccumulationScheduler, ProgressBar
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, ProgressBar, StochasticWeightAveraging
 
-from lightning_wse.plugin._lightning import hooks, logged
+from lightning_wse.plugin._lightning import hooks, logged, swa
+from lightning_wse.plugin._lightning.feed import forgotten
 from lightning_wse.plugin._lightning.recorder import Phase, Recorder, Snapshot
 from lightning_wse.plugin._patching import swapped
 
@@ -19,9 +23,11 @@ class Resumption:
 
     Args:
         obstacle: Why ``saved`` does not describe this rank, if it does not.
+        counters: Lightning's own, as they were at the save.
     """
 
-    def __init__(self, recorder: Recorder, saved: Snapshot, obstacle: str | None) -> None:
+    def __init__(self, recorder: Recorder, saved: Snapshot, obstacle: str | None, counters: dict[str, Any]) -> None:
+        self.counters = counters
         self._recorder = recorder
         self._trainer: Any = recorder.trainer
         self._loop = recorder.trainer.fit_loop
@@ -29,6 +35,8 @@ class Resumption:
         self._obstacle = obstacle
         self._batch: Any = None
         self.phase = Phase(saved["phase"])
+        self.settings = saved["settings"]
+        self.owes_end: bool = saved["owes_end"]
         self.pending: list[str] | None = saved["pending"]
         self.inexact: list[str] = list(saved["inexact"])
 
@@ -47,6 +55,7 @@ class Resumption:
         loop.epoch_progress.load_state_dict(saved["epoch_progress"])
         epoch_loop.batch_progress.load_state_dict(saved["batch_progress"])
         epoch_loop._batches_that_stepped = saved["batches_that_stepped"]
+        self._trainer.should_stop |= saved["should_stop"]
         steps = epoch_loop.automatic_optimization.optim_progress.optimizer.step
         if self.phase is Phase.SCHEDULERS and steps.total.ready > steps.total.completed:
             steps.increment_completed()
@@ -76,14 +85,25 @@ class Resumption:
         recorder.epoch_progress = saved["epoch_progress"]
         if self.inside_epoch:
             self._repeat_epoch_settings()
-        self._restore_validation_loaders()
-        self._restore_training_loaders()
+        with self._datamodule_kept():
+            self._restore_validation_loaders()
+            self._restore_training_loaders()
+        self._restore_averaging()
         self._restore_rates()
-        logged.restore(self._trainer, saved["logged"], saved["metrics"])
+        for name in logged.restore(self._trainer, saved["logged"], saved["metrics"], recorder.inherited):
+            self.inexact.append(f"the metric {name!r} has changed, so it starts afresh")
+        for name in forgotten(saved["train"]):
+            self.inexact.append(f"{name} was too long to save, or not plain data, so the samples may differ")
         if self._trainer._val_check_time_interval is not None:
             self.inexact.append("validation runs by the clock, and so after other batches")
         if self._obstacle is None:
             recorder.unspent = set(saved["unspent"])
+            before, now = saved["accumulation"], self._trainer.accumulate_grad_batches
+            if recorder.unspent and before != now:
+                self.inexact.append(
+                    f"accumulate_grad_batches went from {before} to {now} inside a sum of gradients, so the next step "
+                    "weighs its batches differently"
+                )
         else:
             self._trainer.lightning_module.zero_grad()
             self.inexact.append(
@@ -92,6 +112,39 @@ class Resumption:
             )
         if "random" in saved:
             recorder.restore_random_states(saved["random"])
+
+    def end_run(self) -> None:
+        """After `restore`, for a run that has only `on_train_end` left."""
+        self._recorder.frozen = self._saved
+        if at_end := self._saved.get("at_end"):
+            logged.restore(self._trainer, at_end["logged"], {}, self._recorder.inherited)
+            if "random" in self._saved:
+                self._recorder.restore_random_states(at_end["random"])
+        if self.inside_epoch:
+            self._loop.epoch_progress.increment_processed()
+            self._loop.epoch_progress.increment_completed()
+
+    @contextlib.contextmanager
+    def _datamodule_kept(self) -> Iterator[None]:
+        """Batches that are read again must not count twice in its state."""
+        datamodule = self._trainer.datamodule
+        before = copy.deepcopy(datamodule.state_dict()) if datamodule is not None else None
+        yield
+        if not before or repr(after := datamodule.state_dict()) == repr(before):
+            return
+        if not any(position.stateful for position in self._recorder.train.positions):
+            datamodule.load_state_dict(before)
+            return
+        # Its state may include the loader's, and loading that again would disturb the pass that has begun.
+        for key, value in before.items():
+            if isinstance(value, (int, float)) and after.get(key) != value:
+                self.inexact.append(f"reading the last batch again changed {key!r} in the DataModule's state")
+
+    def _restore_averaging(self) -> None:
+        for name, callback in hooks.named_callbacks(self._trainer).items():
+            if isinstance(callback, StochasticWeightAveraging):
+                due = self.phase is Phase.EPOCH or (self.phase is Phase.EPOCH_START and name in (self.pending or ()))
+                swa.catch_up(callback, self._trainer, self._trainer.current_epoch - due)
 
     def _repeat_epoch_settings(self) -> None:
         """These callbacks set at the start of an epoch what no checkpoint holds, and doing so twice is harmless."""
@@ -133,12 +186,14 @@ class Resumption:
         if any(position.unordered for position in feed.positions):
             self.inexact.append("a DataLoader has in_order=False, so its order depends on timing")
         reads_ahead = feed.snapshot(fetcher)["reads_ahead"]
+        starts_pass = self.phase is Phase.EPOCH or (self.phase is Phase.EPOCH_START and self._trainer.current_epoch > 0)
+        over = starts_pass or self.phase is Phase.EPOCH_END or progress.is_last_batch
         if self._obstacle is None and (feed.shape(), reads_ahead) != (saved["shape"], saved["reads_ahead"]):
+            if over and not self._needs_batch() and feed.follow_others(saved):
+                return
             self._obstacle = (
                 f"the training loaders were {_described(saved['shape'])} and are {_described(feed.shape())}"
             )
-        starts_pass = self.phase is Phase.EPOCH or (self.phase is Phase.EPOCH_START and self._trainer.current_epoch > 0)
-        over = starts_pass or self.phase is Phase.EPOCH_END or progress.is_last_batch
         stateful = any(position.stateful for position in feed.positions)
         if self._obstacle is not None:
             if stateful or not over:

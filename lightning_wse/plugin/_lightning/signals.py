@@ -13,6 +13,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_wse.plugin._patching import swapped
@@ -77,6 +78,24 @@ def sigterm_checkpoint(trainer: "pl.Trainer") -> str:
     return os.path.join(folder or os.path.join(trainer.default_root_dir, "checkpoints"), "last-sigterm.ckpt")
 
 
+def is_source_and_last(trainer: "pl.Trainer", path: str) -> bool:
+    """Whether this run resumed from ``path``, and `ckpt_path="last"` would take it again."""
+    if os.path.abspath(str(trainer.ckpt_path)) != os.path.abspath(path) or not get_filesystem(path).exists(path):
+        return False
+    last = trainer._checkpoint_connector._parse_ckpt_path(
+        TrainerFn.FITTING, "last", model_provided=True, model_connected=True
+    )
+    return os.path.abspath(str(last)) == os.path.abspath(path)
+
+
+def _warn_if_overtaken(path: str) -> None:
+    files = get_filesystem(path)
+    beside = [each for each in files.ls(os.path.dirname(path), detail=False) if each.endswith(".ckpt")]
+    newest = max(filter(files.exists, beside), key=files.modified)
+    if files.modified(newest) > files.modified(path):
+        rank_zero_warn(f"ckpt_path='last' takes {path}, but {newest} is newer. To use that one, pass its path.")
+
+
 def count_as_last(path_for: Callable[["pl.Trainer"], str | None]) -> None:
     """Makes `ckpt_path="last"` consider the file that ``path_for`` names, if it names one.
 
@@ -95,6 +114,10 @@ def count_as_last(path_for: Callable[["pl.Trainer"], str | None]) -> None:
             swapped(finder, _find_last_checkpoints=lambda trainer: {path}),
             swapped(self.trainer, callbacks=[*self.trainer.callbacks, finder]),  # type: ignore[attr-defined]
         ):
-            return parse(self, state_fn, ckpt_path, **options)
+            last = parse(self, state_fn, ckpt_path, **options)
+        # A run that is ending asks too, in order to replace the file.
+        if self.trainer.fit_loop._data_fetcher is None and os.path.abspath(str(last)) == os.path.abspath(path):
+            _warn_if_overtaken(path)
+        return last
 
     _CheckpointConnector._parse_ckpt_path = parse_ckpt_path  # type: ignore[method-assign,assignment]
