@@ -67,7 +67,7 @@ class Checkpoints(Ranks):
 
     def _write(self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any) -> None:
         self._remember_base()
-        with sweeping_behind(checkpoint, self._engine.store):
+        with self._keeping_ranks_alive(), sweeping_behind(checkpoint, self._engine.store):
             if self._base is not None and (module := self._base.module()) is not None:
                 checkpoint = self._base.leave_out(checkpoint, module)
             if self._streams_files and storage_options is None and self._is_last_link(Path(path)):
@@ -168,7 +168,7 @@ class Checkpoints(Ranks):
                         _frozen.check_base(cast(dict, checkpoint), module, path, strict)
                 _frozen.fill_in(cast(dict, checkpoint), module)
             check_fit(module, checkpoint["state_dict"], path, strict)
-        with self._failing_together(), self._engine.building():
+        with self._failing_together(), self._engine.loading(module):
             super().load_model_state_dict(checkpoint, strict)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:

@@ -12,8 +12,9 @@ from lightning_wse.plugin._lightning import ScriptLauncher, TunerExit
 from lightning_wse.streaming.swarmx._groups import Groups
 from lightning_wse.streaming.swarmx._health import GRACE_SECONDS, Health
 
-# Groups are slow to make and keep sockets open, so they last as long as the default group and their good order do.
-_made: "weakref.WeakKeyDictionary[Any, dict[timedelta, Groups]]" = weakref.WeakKeyDictionary()
+# Groups are slow to make and keep sockets open, so the next run takes them over: for each default group, the last
+# ones made and their timeout. That is None after a failure, which may have left a collective unfinished.
+_made: "weakref.WeakKeyDictionary[Any, tuple[Groups, timedelta | None]]" = weakref.WeakKeyDictionary()
 _LOST_CONNECTION = re.compile(r"gloo|NCCL")
 
 
@@ -25,16 +26,18 @@ class Launcher(ScriptLauncher):
     """It wraps a whole run, and so hears of an error before any callback that may wait for the other ranks."""
 
     groups: Groups | None = None
-    _health: Health | None = None
+    health: Health | None = None
 
     def connect(self, node_rank: int, timeout: timedelta) -> None:
-        made = _made.setdefault(dist.group.WORLD, {})
-        if timeout not in made:
-            made[timeout] = Groups.create(node_rank, timeout)
-        self.groups = made[timeout]
-        self._health = Health(self.groups.health)
+        earlier, earlier_timeout = _made.get(dist.group.WORLD, (None, None))
+        self.groups = earlier if earlier and earlier_timeout == timeout else Groups.create(node_rank, timeout)
+        if earlier and earlier is not self.groups:
+            earlier.destroy()
+        _made[dist.group.WORLD] = self.groups, None
+        self.health, self._timeout = Health(self.groups.health), timeout
 
     def launch(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.groups = self.health = None
         try:
             result = super().launch(function, *args, **kwargs)
         except BaseException as error:
@@ -44,20 +47,18 @@ class Launcher(ScriptLauncher):
         return result
 
     def _end(self, error: BaseException | None) -> None:
-        health, self._health, self.groups = self._health, None, None
-        if health is None:
+        if self.health is None or self.groups is None:
             return
-        if error is None:
-            health.finish()
-        elif _is_clean_exit(error):
-            health.finish(GRACE_SECONDS)
+        # An exit on one rank alone is a failure to the others.
+        if error is None or (_is_clean_exit(error) and self.health.finish(GRACE_SECONDS)):
+            self.health.finish()
+            if self.health.failure is None and dist.group.WORLD is not None:
+                _made[dist.group.WORLD] = self.groups, self._timeout
         else:
-            _made.clear()
-            health.fail(error)
+            self.health.fail(error)
         is_echo = isinstance(error, RuntimeError) and _LOST_CONNECTION.search(str(error))
-        if health.failure is not None and (error is None or is_echo):
-            _made.clear()
-            raise RuntimeError(health.failure) from None
+        if self.health.failure is not None and (error is None or is_echo):
+            raise RuntimeError(self.health.failure) from None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "procs": [], "groups": None, "_health": None}
+        return {**vars(self), "procs": [], "groups": None, "health": None}

@@ -1,5 +1,6 @@
 """The part of the strategy that starts one process for each device, and lets them talk."""
 
+import contextlib
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -87,6 +88,11 @@ class Ranks(ParallelStrategy):
     @property
     def _groups(self) -> Groups | None:
         return self.launcher.groups if isinstance(self.launcher, Launcher) else None
+
+    def _keeping_ranks_alive(self) -> contextlib.AbstractContextManager[None]:
+        """Around work that must finish even after a failure. A launcher kills every rank once one has exited."""
+        health = self.launcher.health if isinstance(self.launcher, Launcher) else None
+        return contextlib.nullcontext() if health is None else health.busy()
 
     @property
     def _connected(self) -> bool:

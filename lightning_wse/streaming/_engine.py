@@ -120,6 +120,13 @@ class Engine:
                 self._pager.close()
             self._pager.heap.trim()
 
+    @contextlib.contextmanager
+    def loading(self, module: torch.nn.Module) -> Iterator[None]:
+        """Around code that overwrites the weights. The kernel would copy those in a private mapping into RAM."""
+        with self.building():
+            self.store.adopt(filter(self.store.is_mapped_elsewhere, module.parameters()), self._pager.copy)
+            yield
+
     def move_buffers(self, module: torch.nn.Module) -> None:
         """Put on the device everything of the module's that is not streamed."""
         _refuse_meta(module)

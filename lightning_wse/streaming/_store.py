@@ -98,6 +98,7 @@ class Store:
         """Map a segment of another rank, and page it like this store's own."""
         segment = Segment(file.size, file.folder, file)
         with self._lock:
+            _every_segment.add(segment)
             self._add(segment)
         return segment
 
@@ -160,6 +161,11 @@ class Store:
                 same_tier = segment.folder == (self.folder if self.on_disk else None)
                 if same_tier and any(segment.start <= address < segment.end for address in addresses):
                     self._add(segment)
+
+    def is_mapped_elsewhere(self, tensor: Tensor) -> bool:
+        """Whether ``tensor`` borrows memory that is no store's, such as a private mapping of a file."""
+        borrows = tensor.is_cpu and is_plain(tensor) and not tensor.untyped_storage().resizable()
+        return borrows and not any(each.start <= address_of(tensor) < each.end for each in _every_segment)
 
     def adopt(self, tensors: Iterable[Tensor], copy: Copy, loading: bool = False) -> None:
         """Move tensors in, each keeping its identity, strides, version and sharing of memory.

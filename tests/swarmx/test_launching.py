@@ -1,11 +1,14 @@
 """Ranks start under each launcher, and end together when one fails."""
 
+import gc
 import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from harness import Task, batches
@@ -13,6 +16,8 @@ from lightning.pytorch.callbacks import OnExceptionCheckpoint
 from ranks import copy_of, free_port, launch, on_ranks, rank, rank_trainer
 from torch import nn
 from zoo import MLP
+
+from lightning_wse.streaming.swarmx import _health
 
 SCRIPT = """
 import os, sys
@@ -101,6 +106,20 @@ def failing(where, culprit, folder=None):
     trainer.fit(Failing(where, culprit), batches())
 
 
+class SlowToSave:
+    def __reduce__(self):
+        time.sleep(7)
+        return int, ()
+
+
+def failing_and_saving(folder):
+    _health.GRACE_SECONDS = 5
+    Failing.on_save_checkpoint = lambda self, checkpoint: checkpoint.update(slow=SlowToSave())
+    if rank():
+        os._exit = lambda code, exit=os._exit: exit(code + (folder / "on_exception.ckpt").exists())
+    failing("hook", 0, folder)
+
+
 @pytest.mark.parametrize(("where", "culprit"), [("hook", 0), ("backward", 1), ("the end", 1)])
 def test_every_rank_ends_and_shows_the_error_of_one(where, culprit):
     codes, logs, _ = launch(failing, where, culprit, ranks=3, seconds=60)
@@ -110,9 +129,9 @@ def test_every_rank_ends_and_shows_the_error_of_one(where, culprit):
         assert number == culprit or f"Rank {culprit} failed" in log
 
 
-def test_ranks_end_even_if_the_one_that_failed_waits_for_them(tmp_path):
-    codes, logs, _ = launch(failing, "hook", 1, tmp_path, seconds=60)
-    assert codes == [1, 1]
+def test_ranks_end_even_if_the_one_that_failed_waits_for_them_but_not_while_it_saves(tmp_path):
+    codes, logs, _ = launch(failing_and_saving, tmp_path, seconds=60)
+    assert codes == [1, 2]  # The file was there when rank 1 left.
     assert all("bad batch in hook" in log for log in logs)
 
 
@@ -123,8 +142,13 @@ def test_the_others_end_when_a_rank_is_killed():
 
 
 def caught():
-    with pytest.raises(ValueError, match="bad batch"):
-        failing("backward", rank())
+    sockets = []
+    for _ in range(4):
+        with pytest.raises(ValueError, match="bad batch"):
+            failing("backward", rank())
+        gc.collect()
+        sockets.append(len(psutil.Process().net_connections()))
+    assert sockets[-1] <= sockets[1]
     rank_trainer("host").fit(module := Task(), batches())
     return copy_of(module.state_dict())
 

@@ -176,6 +176,25 @@ def test_scenario_11_pretrained_weights_load_within_memory_on_several_ranks(tmp_
     assert all(score[0]["loss"] > 0 for score in scores)
 
 
+def anonymous_bytes():
+    return int(re.search(r"RssAnon:\s+(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+def fit_then_load(folder):
+    module = EvaluatedTask(lambda: MLP(2048, 6), lambda module: torch.optim.SGD(module.parameters()))
+    trainer = rank_trainer({"memoryx": "disk", "memoryx_dir": folder, "device_budget": "64MiB"}, max_steps=1)
+    trainer.fit(module, batches())
+    trainer.save_checkpoint(folder / "a.ckpt")
+    sizes = [anonymous_bytes()]
+    module.register_load_state_dict_post_hook(lambda *_: sizes.append(anonymous_bytes()))
+    trainer.test(module, batches(2), ckpt_path=folder / "a.ckpt", verbose=False)
+    return sizes[1] - sizes[0]
+
+
+def test_a_checkpoint_loaded_after_a_fit_goes_to_the_disk_tier(tmp_path):
+    assert max(on_ranks(fit_then_load, tmp_path)) < 32 * MIB  # Of 96 MiB.
+
+
 def too_large():
     module = Task(lambda: MLP(2048, 8))
     rank_trainer("host", max_steps=1).fit(Task(), batches())  # Starts the threads, whose stacks count too.

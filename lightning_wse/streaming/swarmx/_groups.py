@@ -46,6 +46,10 @@ class Groups:
         node, _ = dist.new_subgroups_by_enumeration(_nodes(everyone, node_rank), timeout, "gloo")
         return cls(everyone, Group.of(node), gradients, health)
 
+    def destroy(self) -> None:
+        for group in (self.everyone, self.node, self.gradients, self.health):
+            dist.destroy_process_group(group.handle)
+
 
 def _nodes(everyone: Group, node_rank: int) -> list[list[int]]:
     """The ranks of each node; or each rank alone, where containers keep them apart."""
