@@ -27,6 +27,7 @@ from lightning_wse.plugin._summary import summarize
 from lightning_wse.plugin._support import Support
 from lightning_wse.streaming._engine import Engine, names_on_meta
 from lightning_wse.streaming._sizes import parse_size
+from lightning_wse.streaming._torch import uncompiled
 
 
 class WSEStrategy(Support, ExactResume, Checkpoints):
@@ -171,6 +172,7 @@ class WSEStrategy(Support, ExactResume, Checkpoints):
         finally:
             self._averages = previous
 
+    @uncompiled  # Under manual optimization, a compiled training_step calls it.
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
         """Lightning's own, except that the hooks around the pass see MemoryX's tensors as they are."""
         assert self.lightning_module is not None
@@ -183,6 +185,7 @@ class WSEStrategy(Support, ExactResume, Checkpoints):
         self.post_backward(closure_loss)
         return closure_loss
 
+    @uncompiled
     def optimizer_step(
         self, optimizer: Optimizer, closure: Callable[[], Any], model: torch.nn.Module | None = None, **kwargs: Any
     ) -> Any:

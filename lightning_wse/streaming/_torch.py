@@ -17,6 +17,9 @@ from torch.utils._pytree import tree_map_only
 
 __all__ = ["OpOverload", "TorchDispatchMode", "tree_map_only"]
 
+# Like torch.compiler.disable, but it does not import Dynamo until the function is called.
+uncompiled = torch._disable_dynamo
+
 
 class unobserved:
     """Hide the engine's own operations from its modes, and from the user's."""
@@ -80,7 +83,7 @@ def exchange_memory(storage: torch.UntypedStorage, other: torch.UntypedStorage) 
             raise RuntimeError(
                 f"MemoryX cannot move tensors in this build of torch {torch.__version__}. Upgrade torch."
             )
-    first[:], second[:] = second[:], first[:]
+    first[:], second[:] = list(second), list(first)
 
 
 def accumulator(leaf: Tensor) -> torch.autograd.graph.Node:
@@ -179,6 +182,7 @@ def replace_step(optimizer: Optimizer, step: Callable[..., Any]) -> Iterator[Non
     """Replace one optimizer's ``step``, and keep telling its schedulers that it ran."""
 
     @functools.wraps(optimizer.step)
+    @uncompiled
     def counted(*args: Any, **kwargs: Any) -> Any:
         optimizer._opt_called = True  # type: ignore[attr-defined]
         return step(*args, **kwargs)
@@ -195,11 +199,26 @@ def replace_backward(wrapper: Callable[..., Any]) -> contextlib.AbstractContextM
     """
     original = torch.autograd._engine_run_backward
 
+    @uncompiled
     def backward(outputs: Any, gradients: Any, retain: bool, graph: bool, inputs: Any, *rest: Any, **kw: Any) -> Any:
         def run(inputs: Any) -> Any:
             return original(outputs, gradients, retain, graph, inputs, *rest, **kw)
 
         return wrapper(run, outputs, inputs, bool(kw.get("accumulate_grad")) and not graph and not inputs)
+
+    return _replace(torch.autograd, "_engine_run_backward", backward)
+
+
+def around_backward(
+    context: Callable[[], contextlib.AbstractContextManager[None]],
+) -> contextlib.AbstractContextManager[None]:
+    """Run in ``context()`` each backward pass that adds to ``.grad``, apart from those inside another."""
+    original = torch.autograd._engine_run_backward
+
+    def backward(*args: Any, **kwargs: Any) -> Any:
+        around = context() if kwargs.get("accumulate_grad") else contextlib.nullcontext()
+        with _replace(torch.autograd, "_engine_run_backward", original), around:
+            return original(*args, **kwargs)
 
     return _replace(torch.autograd, "_engine_run_backward", backward)
 
@@ -231,6 +250,8 @@ def saved_tensor_hooks(pack: Callable[[Tensor], Any], unpack: Callable[[Any], Te
     if not autograd._saved_tensors_hooks_is_enabled() or autograd._top_saved_tensors_default_hooks(True):
         yield  # The caller's choice stands.
         return
+    # Dynamo would trace them where it runs a part of a compiled function eagerly.
+    pack, unpack = torch.compiler.disable(pack), torch.compiler.disable(unpack)
     hooks = torch.autograd.graph.saved_tensors_hooks(pack, unpack)
     disable = torch.autograd.graph.disable_saved_tensors_hooks
 

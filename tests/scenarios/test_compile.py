@@ -7,7 +7,7 @@ import torch
 from harness import PATHS, EvaluatedTask, assert_same, batches, make_trainer
 from parity import matches_plain, plain_run
 from torch._dynamo.backends.debugging import aot_eager
-from zoo import Matrices
+from zoo import LENGTH, Matrices
 
 
 class Counting:
@@ -79,3 +79,41 @@ def test_a_graph_larger_than_the_budget_runs_eagerly_and_a_block_is_compiled():
     in_blocks = compiled("disk", "block", device_budget="100KiB")
     assert in_blocks.counts == (1, 3)
     assert in_blocks.losses == eager.losses
+
+
+class Broken(torch.nn.Module):
+    """After a graph break inside a loop, Dynamo runs the rest eagerly and traces whatever that calls."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.ModuleList(torch.nn.Linear(LENGTH, LENGTH) for _ in range(2))
+
+    def forward(self, tokens):
+        hidden = tokens / 100
+        for layer in self.layers:
+            hidden = layer(hidden)
+            torch._dynamo.graph_break()
+        return hidden.square().mean()
+
+
+class Manual(Quiet):
+    def __init__(self):
+        super().__init__(Broken)
+        self.automatic_optimization = False
+
+    def training_step(self, tokens):
+        self.manual_backward(loss := self(tokens))
+        self.optimizers().step()
+        self.optimizers().zero_grad()
+        return loss
+
+
+@pytest.mark.parametrize("build", [lambda: Quiet(Broken), Manual])
+def test_code_that_is_compiled_only_in_part(build):
+    modules = []
+    for path in ("disk", "plain"):
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        modules.append(build())
+        make_trainer(path).fit(torch.compile(modules[-1], backend="aot_eager"), batches(2))
+    assert_same(*modules, exact=build is not Manual)  # A plain run compiles the optimizer's step too.

@@ -225,6 +225,20 @@ class EditedInForward(Task):
             parameter.mul_(0.99)
 
 
+class ClippedInBackward(Task):
+    def backward(self, loss):
+        loss.backward()
+        nn.utils.clip_grad_norm_(self.parameters(), 0.01)
+
+
+class Aliased(Task):
+    def on_train_epoch_end(self):
+        first, second, third = (self.model[index].weight for index in (1, 4, 7))
+        first.data, third.data = third.data, first.data
+        second.data = third.data
+        self.model[1].bias.data = self.model[7].bias.data
+
+
 def odd_steps(module):
     return module.global_step % 2
 
@@ -242,6 +256,8 @@ HOOKS = {
     "numpy-kept": edit("on_train_batch_end", through_kept_array),
     "gradients": edit("on_before_optimizer_step", lambda module, weight: weight.grad.add_(0.01)),
     "local-gradients": edit("on_after_backward", lambda module, weight: weight.grad.clamp_(-1e-3, 1e-3)),
+    "gradients-in-backward": (ClippedInBackward, dict),
+    "weights-aliased": (Aliased, lambda: {"limit_train_batches": 2}),
     "state": edit("on_train_batch_end", halve_momentum),
     "state-dropped": edit("on_train_epoch_start", forget_state),
     "reloaded": edit("on_train_batch_end", reload, odd_steps),

@@ -112,8 +112,8 @@ class Replica:
         self._keep_from_compiled_code()
 
     def averaging(self) -> contextlib.AbstractContextManager[None]:
-        """Around a backward pass."""
+        """Each backward pass meanwhile ends with averaged gradients, which the code after it may read."""
         parameters = [parameter for parameter in self._parameters() if parameter.numel()]
         tables = (each for each in self._module.modules() if isinstance(each, _TABLES) and each.sparse)
         irregular = {id(table.weight) for table in tables} | {id(each) for each in parameters if not is_plain(each)}
-        return self._reduction.averaging(parameters, irregular)
+        return _torch.around_backward(lambda: self._reduction.averaging(parameters, irregular))

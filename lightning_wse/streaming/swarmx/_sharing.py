@@ -1,6 +1,8 @@
 """Keeps one copy of the weights and optimizer state on each node, and splits the update among its ranks."""
 
+import collections
 import dataclasses
+import weakref
 from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
@@ -26,6 +28,7 @@ class _Unit:
     parameter: Tensor
     owner: int
     tensors: dict[tuple[int, str], Tensor]  # By optimizer and name.
+    storages: dict[tuple[int, str], "weakref.ref[torch.UntypedStorage]"]  # ``.data = ...`` changes these alone.
 
 
 class _Scalar(NamedTuple):
@@ -63,13 +66,16 @@ class Sharing:
             changed = units.keys() - self._shared.keys()
             unfit = {index for index in changed if not all(map(self._loans.can_cover, units[index].tensors.values()))}
             unfit |= {index for index, unit in units.items() if id(unit.parameter) in diverging}
+            # Parameters on one storage would have two owners.
+            users = collections.Counter(each for unit in units.values() for each in unit.storages.values())
+            unfit |= {index for index, unit in units.items() if any(users[each] > 1 for each in unit.storages.values())}
             report = changed | unfit, unfit, self._loans.has_others(self._tensors())
             all_changed, all_unfit, leftovers = zip(*self._node.gather(report), strict=True)
             changed, unfit = set().union(*all_changed), set().union(*all_unfit)
             if not changed and not any(leftovers):
                 return
             self._shared = {index: unit for index, unit in units.items() if index not in changed}
-            self._share({index: units[index] for index in sorted(changed - unfit)})
+            self._share({index: units[index] for index in sorted(changed - unfit)}, optimizers)
             self._loans.end_others(self._tensors())
             self._node.gather(None)
             self._loans.reclaim()
@@ -79,20 +85,22 @@ class Sharing:
         for number, optimizer in enumerate(optimizers):
             state = optimizer.state.get(parameter, {})
             tensors |= {(number, name): value for name, value in state.items() if is_array(value)}
-        return _Unit(parameter, self.owners[parameter], tensors)
+        storages = {key: weakref.ref(each.untyped_storage()) for key, each in tensors.items() if is_plain(each)}
+        return _Unit(parameter, self.owners[parameter], tensors, storages)
 
     def _is_as_agreed(self, index: int, unit: _Unit) -> bool:
         agreed = self._shared.get(index)
         return (
             agreed is not None
-            and agreed.tensors.keys() == unit.tensors.keys()
-            and all(each is agreed.tensors[key] and self._loans.covers(each) for key, each in unit.tensors.items())
+            and agreed.parameter is unit.parameter
+            and agreed.storages == unit.storages
+            and all(map(self._loans.covers, unit.tensors.values()))
         )
 
     def _tensors(self) -> list[Tensor]:
         return [tensor for unit in self._shared.values() for tensor in unit.tensors.values()]
 
-    def _share(self, units: dict[int, _Unit]) -> None:
+    def _share(self, units: dict[int, _Unit], optimizers: Sequence[Optimizer]) -> None:
         mine = {index: unit for index, unit in units.items() if unit.owner == self._node.rank}
         offers = self._merged(
             {
@@ -102,9 +110,9 @@ class Sharing:
         )
         different = {index for index in units.keys() - mine.keys() if not self._matches(units[index], offers[index])}
         for index in sorted(units.keys() - set().union(*self._node.gather(different))):
-            self._shared[index] = units[index]
             for key, tensor in units[index].tensors.items():
                 self._loans.lend(tensor) if index in mine else self._loans.borrow(tensor, offers[index][key])
+            self._shared[index] = self._unit(units[index].parameter, optimizers)
 
     def _matches(self, unit: _Unit, offer: dict[tuple[int, str], Place]) -> bool:
         same_names = unit.tensors.keys() == offer.keys()
