@@ -297,6 +297,26 @@ def test_a_gradient_that_grows_after_it_was_sent_is_averaged_whole():
     on_ranks(reentrant)
 
 
+class Validated(Task):
+    def validation_step(self, tokens):
+        self(tokens)
+
+
+def unequal_shards():
+    results = []
+    for path in ("plain", "host"):
+        torch.manual_seed(0)
+        module = Validated()
+        trainer = rank_trainer(path, max_epochs=-1, max_steps=9, use_distributed_sampler=False)
+        trainer.fit(module, batches(3 + 2 * rank()), batches(2))
+        results.append(module.state_dict())
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_epochs_may_end_at_other_steps_on_each_rank():
+    on_ranks(unequal_shards)
+
+
 def again(path):
     module = fit(path, EvaluatedTask, limit_train_batches=2)
     scores = module.trainer.test(module, batches(2), verbose=False)

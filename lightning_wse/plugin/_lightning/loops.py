@@ -36,6 +36,8 @@ class Fit:
     foreign: bool = False
     # For an epoch that this process only has to end.
     ending: Resumption | None = None
+    # Whether all ranks end epochs and validate at the same steps. If not, they meet only before a training batch.
+    in_step: bool = False
 
 
 @contextlib.contextmanager
@@ -134,6 +136,10 @@ class _Epochs(_FitLoop):
             iter(self._data_fetcher)
 
     def on_run_start(self) -> None:
+        trainer = self.trainer
+        rhythm = self.max_batches, trainer.enable_validation, getattr(trainer, "val_check_batch", None)
+        countable = trainer.world_size == 1 or (self.max_batches != float("inf") and rhythm[2] is not None)
+        self._fit.in_step = self._fit.same_on_all_ranks(rhythm) and countable
         if self._fit.foreign and self.is_resuming and self.epoch_loop.batch_progress.total.ready:
             self._report_foreign()
         super().on_run_start()
@@ -196,7 +202,8 @@ class _Epochs(_FitLoop):
         recorder.epoch_progress = self.epoch_progress.state_dict()
         recorder.inherited.end_epoch()
         recorder.mark(Phase.EPOCH)
-        fit.safe_point()
+        if fit.in_step:
+            fit.safe_point()
 
     def on_run_end(self) -> None:
         fit = self._fit
@@ -270,7 +277,8 @@ class _Validation(_EvaluationLoop):
         super().reset()
         # Ranks can agree to stop between two batches only if they all have the same batches.
         countable = self.trainer.world_size == 1 or float("inf") not in self.max_batches
-        same = self._fit.same_on_all_ranks(self.max_batches)
+        together = self._fit.in_step or self.trainer.world_size == 1
+        same = together and self._fit.same_on_all_ranks(self.max_batches)
         self._may_stop = same and countable and not hooks.prepares_for_validation(self.trainer)
 
     def _evaluation_step(self, *args: Any, **kwargs: Any) -> None:
