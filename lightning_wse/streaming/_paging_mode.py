@@ -17,8 +17,10 @@ from lightning_wse.streaming._store import Store
 from lightning_wse.streaming._tensors import tensors_in
 from lightning_wse.streaming._torch import OpOverload, TorchDispatchMode
 
+_COPY = torch.ops.aten.copy_.default
 # The operations by which weights are loaded, and which argument each reads.
-_COPY_SOURCES = dict.fromkeys(_operators.COPIES, 0) | {torch.ops.aten.copy_.default: 1}
+_COPY_SOURCES = dict.fromkeys(_operators.COPIES, 0) | {_COPY: 1}
+_PIECE = 2**22  # Elements.
 
 
 class PagingMode(TorchDispatchMode):
@@ -67,11 +69,25 @@ class PagingMode(TorchDispatchMode):
             # A forked DataLoader worker inherits the mode, but not the threads that its locks may be waiting for.
             if types or not isinstance(func, OpOverload) or _operators.is_blind(func) or os.getpid() != self._owner:
                 return func(*args, **kwargs)
-            result = self._run(func, args, kwargs)
-            if self._outputs.births and func in _COPY_SOURCES:
-                self._store.page_out(args[_COPY_SOURCES[func]])
-                self._pager.heap.check()
-            return result
+            if not (self._outputs.births and func in _COPY_SOURCES):
+                return self._run(func, args, kwargs)
+            if func is _COPY and self._loads_in_pieces(*args[:2]):
+                # A thread that sweeps behind one long copy falls behind on a busy machine.
+                for pair in zip(*(each.view(-1).split(_PIECE) for each in args[:2]), strict=True):
+                    self._load(func, pair, {})
+                return args[0]
+            return self._load(func, args, kwargs)
+
+    def _loads_in_pieces(self, target: Tensor, source: Any) -> bool:
+        large = isinstance(source, Tensor) and source.numel() > _PIECE and self._store.is_mapped_elsewhere(source)
+        alike = large and self._store.holds(target) and target.shape == source.shape
+        return alike and target.is_contiguous() and source.is_contiguous()
+
+    def _load(self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = self._run(func, args, kwargs)
+        self._store.page_out(args[_COPY_SOURCES[func]])
+        self._pager.heap.check()
+        return result
 
     def _run(self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if func in _lookups.HANDLERS:
