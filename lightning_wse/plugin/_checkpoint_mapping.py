@@ -23,7 +23,6 @@ from lightning_wse.streaming._tensors import Layout, address_of, as_bytes, is_pl
 
 ZIP_START = b"PK\x03\x04"
 TENSOR_RECORD = re.compile(r"[^/]*/data/.+")
-_MAP_NORESERVE = 0x4000
 _SPAN = struct.Struct("<QQ")  # The offset and size of a record's data.
 # Step counts, scores and random states are kept by whoever loads them, and must not keep the file mapped.
 _SMALLEST_MAPPED = 16 * KIB
@@ -46,7 +45,7 @@ class MappedFile:
 
     def __init__(self, file: IO[bytes], scratch: Path) -> None:
         try:
-            memory = mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE | _MAP_NORESERVE)
+            memory = mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE | _libc.MAP_NORESERVE)
             # Unlike DONTNEED, this never undoes what a hook has edited.
             self._advice = _libc.Advice.PAGEOUT
         except OSError as error:

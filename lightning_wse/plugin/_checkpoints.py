@@ -1,6 +1,5 @@
 """The part of the strategy that saves and loads checkpoints."""
 
-import abc
 import contextlib
 import gc
 import os
@@ -26,7 +25,6 @@ from lightning_wse.plugin._checkpoint_reader import (
 from lightning_wse.plugin._checkpoint_writer import write_checkpoint
 from lightning_wse.plugin._ranks import Ranks
 from lightning_wse.plugin._sweeper import sweeping, sweeping_behind
-from lightning_wse.streaming._engine import Engine
 
 
 class Checkpoints(Ranks):
@@ -37,10 +35,6 @@ class Checkpoints(Ranks):
     _loaded_path: str | Path = "the checkpoint"
     # From the load of a checkpoint until the loop starts: its mapping, and the sweep that keeps it out of memory.
     _loading: tuple[MappedFile, contextlib.ExitStack] | None = None
-
-    @property
-    @abc.abstractmethod
-    def _engine(self) -> Engine: ...
 
     def set_world_ranks(self) -> None:
         super().set_world_ranks()

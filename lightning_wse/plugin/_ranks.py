@@ -1,5 +1,6 @@
 """The part of the strategy that starts one process for each device, and lets them talk."""
 
+import abc
 import contextlib
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from lightning_wse.plugin._launcher import Launcher
 from lightning_wse.plugin._lightning import init_dist_connection, reduce_across_ranks
+from lightning_wse.streaming._engine import Engine
 from lightning_wse.streaming.swarmx._groups import Groups
 
 Value = TypeVar("Value")
@@ -28,6 +30,10 @@ class Ranks(ParallelStrategy):
     num_nodes = 1
     _backend: str | None = None
     _timeout = timedelta(minutes=30)
+
+    @property
+    @abc.abstractmethod
+    def _engine(self) -> Engine: ...
 
     @property
     def num_processes(self) -> int:

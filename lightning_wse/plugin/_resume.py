@@ -1,6 +1,5 @@
 """The part of the strategy that makes a resumed run continue as if it had never stopped."""
 
-import abc
 import contextlib
 import pickle
 from collections.abc import Callable, Iterable, Mapping
@@ -23,7 +22,6 @@ from lightning_wse.plugin._lightning.resumption import Resumption
 from lightning_wse.plugin._lightning.signals import Signals, count_as_last, is_source_and_last, sigterm_checkpoint
 from lightning_wse.plugin._patching import swapped
 from lightning_wse.plugin._ranks import Ranks
-from lightning_wse.streaming._engine import Engine
 
 KEY = "wse_resume"
 VERSION = 1
@@ -43,10 +41,6 @@ class ExactResume(Ranks):
     # What a resumed run saves until it has moved on.
     _loaded: Mapping[str, Any] | None = None
     _saves_after_failure = 0
-
-    @property
-    @abc.abstractmethod
-    def _engine(self) -> Engine: ...
 
     @property
     def _trainer(self) -> "pl.Trainer":

@@ -1,22 +1,16 @@
 """The part of the strategy that fits Lightning's other features to streaming, or refuses them."""
 
-import abc
 from typing import Any
 
 import lightning.pytorch as pl
 
 from lightning_wse.plugin._ranks import Ranks
 from lightning_wse.plugin._refusals import check_model, check_optimizer, check_precision
-from lightning_wse.streaming._engine import Engine
 from lightning_wse.streaming._model_copies import ModelCopies
 
 
 class Support(Ranks):
     _awaiting_setup: tuple[pl.Callback, ...] = ()
-
-    @property
-    @abc.abstractmethod
-    def _engine(self) -> Engine: ...
 
     def set_world_ranks(self) -> None:
         check_precision(self.precision_plugin)

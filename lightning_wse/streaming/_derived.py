@@ -17,7 +17,6 @@ from lightning_wse.streaming._torch import OpOverload
 
 aten = torch.ops.aten
 
-_SHAPED_LIKE = {aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like}
 _SMALLEST = 64 * KIB
 
 # A callback keeps its copies from one run to the next, and so from one store to the next.
@@ -89,6 +88,6 @@ class Derived:
 
 @functools.cache
 def _is_by_element(func: OpOverload) -> bool:
-    if func in _operators.COPIES or func.overloadpacket in _SHAPED_LIKE:
+    if func in _operators.COPIES or func.overloadpacket in _operators.SHAPED_LIKE:
         return True
     return torch.Tag.pointwise in func.tags and _operators.writing_twin(func) is not None

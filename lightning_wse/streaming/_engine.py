@@ -85,12 +85,12 @@ class Engine:
 
         self._link = Link(device, self._pager, self._meter, self.budget // 16) if self.copies else None
         self._parameters = Parameters(self.store, self._pager, self._link)
-        self._copying = self._cache = cache = None
+        self._copying = self._cache = None
         if self._link is not None:
-            self._cache = cache = DeviceCache(self.store, self._pager, self._link, self.budget * 3 // 8, self._meter)
-            sender = Sender(self.store, self._link, cache, self._parameters, self._meter, self.budget // 16)
-            self._copying = CopyingMode(self.store, self._link, cache, self._parameters, sender)
-        self._activations = Activations(self.store, self._pager, self._meter, self.budget // 2, self._link, cache)
+            self._cache = DeviceCache(self.store, self._pager, self._link, self.budget * 3 // 8, self._meter)
+            sender = Sender(self.store, self._link, self._cache, self._parameters, self._meter, self.budget // 16)
+            self._copying = CopyingMode(self.store, self._link, self._cache, self._parameters, sender)
+        self._activations = Activations(self.store, self._pager, self._meter, self.budget // 2, self._link, self._cache)
 
         self._module: torch.nn.Module | None = None
         self._optimizers: list[Optimizer] = []

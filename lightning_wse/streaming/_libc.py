@@ -11,7 +11,7 @@ from typing import Literal
 
 PAGE = mmap.PAGESIZE
 _MAP_FIXED = 0x10
-_MAP_NORESERVE = 0x4000
+MAP_NORESERVE = 0x4000
 
 Writes = Literal["shared", "private", "none"]
 
@@ -60,7 +60,7 @@ def map_memory(size: int, alignment: int) -> int:
 
 def back(address: int, size: int, descriptor: int | None, writes: Writes = "shared") -> None:
     """Put a file, or else fresh private memory, behind a range from ``map_memory``."""
-    flags = mmap.MAP_PRIVATE | _MAP_NORESERVE if writes == "private" else mmap.MAP_SHARED
+    flags = mmap.MAP_PRIVATE | MAP_NORESERVE if writes == "private" else mmap.MAP_SHARED
     if descriptor is None:
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
     access = mmap.PROT_READ if writes == "none" else mmap.PROT_READ | mmap.PROT_WRITE

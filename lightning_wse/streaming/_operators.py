@@ -12,6 +12,7 @@ from lightning_wse.streaming._torch import OpOverload
 # These look at a tensor's shape or storage, never at its values.
 _BLIND = frozenset({"set_", "_unsafe_view", "is_pinned", "is_same_size", "_has_compatible_shallow_copy_type"})
 COPIES = {torch.ops.aten.clone.default, torch.ops.aten._to_copy.default}
+SHAPED_LIKE = {torch.ops.aten.empty_like, torch.ops.aten.zeros_like, torch.ops.aten.ones_like, torch.ops.aten.full_like}
 _PLACEMENT = ("dtype", "layout", "device", "pin_memory")
 
 

@@ -36,6 +36,10 @@ State = dict[str, Any]
 Group = dict[str, Any]
 
 
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
 def steps_in_pieces(optimizer: Optimizer) -> bool:
     known = type(optimizer) in _BY_ELEMENT | _BY_PARAMETER
     return known and not optimizer.defaults.get("differentiable") and not _torch.has_replaced_step(optimizer)

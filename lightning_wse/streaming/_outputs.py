@@ -19,7 +19,6 @@ aten = torch.ops.aten
 _UNFILLED = {aten.empty, aten.empty_strided, aten.empty_like, aten.new_empty, aten.new_empty_strided}
 _FILLS = {aten.zeros: 0, aten.zeros_like: 0, aten.new_zeros: 0, aten.ones: 1, aten.ones_like: 1}
 _FILLS_GIVEN = {aten.full, aten.full_like}
-_LIKE = {aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like}
 _FROM_SHAPE = {aten.empty, aten.empty_strided, aten.zeros, aten.ones, aten.full, aten.rand, aten.randn}
 # Autograd starts the gradient of an indexed or restrided weight with one of these.
 _NEW = {aten.new_empty, aten.new_empty_strided, aten.new_zeros}
@@ -50,7 +49,7 @@ class Outputs:
         result = self._store.empty(layout)
         if kind in _UNFILLED:
             return result
-        with self._pager.holding([] if kind in _LIKE | _NEW else stored, [result]):
+        with self._pager.holding([] if kind in _operators.SHAPED_LIKE | _NEW else stored, [result]):
             if kind in _FILLS or kind in _FILLS_GIVEN:
                 return result.fill_(_FILLS[kind] if kind in _FILLS else args[1])
             return _operators.run_into(result, func, args, kwargs)
@@ -71,7 +70,7 @@ class Outputs:
                 return False
         elif not stored:
             return False
-        elif func in _operators.COPIES or kind in _LIKE:
+        elif func in _operators.COPIES or kind in _operators.SHAPED_LIKE:
             nbytes = args[0].nbytes
             if self.births and nbytes >= _SMALLEST_BIRTH:
                 return True

@@ -18,6 +18,7 @@ from lightning_wse.plugin._lightning import hooks, logged
 from lightning_wse.plugin._lightning.feed import Feed
 from lightning_wse.plugin._lightning.settings import Settings
 from lightning_wse.plugin._position._random import Generators, States
+from lightning_wse.streaming._optimizer import parameters_of
 
 Snapshot = dict[str, Any]
 
@@ -242,7 +243,7 @@ class Recorder:
 
     def gradients(self, state: Snapshot) -> dict[str, Tensor]:
         optimizers = [each for index, each in enumerate(self.trainer.optimizers) if index in state["unspent"]]
-        unspent = {id(each) for optimizer in optimizers for group in optimizer.param_groups for each in group["params"]}
+        unspent = {id(each) for optimizer in optimizers for each in parameters_of(optimizer)}
         parameters = self.trainer.lightning_module.named_parameters()
         return {name: each.grad.detach() for name, each in parameters if id(each) in unspent and each.grad is not None}
 

@@ -7,6 +7,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
+from lightning_wse.streaming._optimizer import parameters_of
+
 
 class Owners:
     """Every rank works this out alike. A parameter keeps its owner, so that freezing it moves nothing."""
@@ -32,7 +34,3 @@ class Owners:
             for parameter in kind:
                 self._owners[parameter] = (before + parameter.nbytes // 2) * self._ranks // total
                 before += parameter.nbytes
-
-
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]

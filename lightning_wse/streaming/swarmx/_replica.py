@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from lightning_wse.streaming import _torch
 from lightning_wse.streaming._link import Link
-from lightning_wse.streaming._optimizer import steps_in_pieces
+from lightning_wse.streaming._optimizer import parameters_of, steps_in_pieces
 from lightning_wse.streaming._pager import Pager
 from lightning_wse.streaming._parameters import Parameters
 from lightning_wse.streaming._store import Store
@@ -19,7 +19,6 @@ from lightning_wse.streaming.swarmx._averaging import Averager
 from lightning_wse.streaming.swarmx._broadcast import broadcast_buffers, broadcast_weights, check_same_model
 from lightning_wse.streaming.swarmx._groups import Groups
 from lightning_wse.streaming.swarmx._loans import Loans
-from lightning_wse.streaming.swarmx._owners import parameters_of
 from lightning_wse.streaming.swarmx._reduction import Reduction
 from lightning_wse.streaming.swarmx._sharing import Sharing
 from lightning_wse.streaming.swarmx._write_guard import WriteGuard

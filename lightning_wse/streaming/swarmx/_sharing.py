@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_wse.streaming import _torch
-from lightning_wse.streaming._optimizer import is_array
+from lightning_wse.streaming._optimizer import is_array, parameters_of
 from lightning_wse.streaming._tensors import is_plain
 from lightning_wse.streaming.swarmx._groups import Group
 from lightning_wse.streaming.swarmx._loans import Loans, Place
-from lightning_wse.streaming.swarmx._owners import Owners, parameters_of
+from lightning_wse.streaming.swarmx._owners import Owners
 from lightning_wse.streaming.swarmx._write_guard import WriteGuard
 
 _WEIGHT = (-1, "")
