@@ -85,6 +85,11 @@ class Ranks(ParallelStrategy):
             assert self.cluster_environment is not None
             reset_seed()
             Ranks.set_world_ranks(self)
+            if self._backend and dist.is_initialized() and self._backend not in dist.get_backend_config():
+                raise ValueError(
+                    f"process_group_backend={self._backend!r} was asked for, but this process has already joined a "
+                    f"group on {dist.get_backend_config()!r}. Leave the argument out, or use one backend throughout."
+                )
             backend = self._backend or dist.get_default_backend_for_device(self.root_device)
             device = self.root_device if backend == "nccl" else None
             init_dist_connection(self.cluster_environment, backend, timeout=self._timeout, device_id=device)

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import psutil
@@ -15,6 +16,7 @@ from harness import Task, batches
 from lightning.pytorch.callbacks import OnExceptionCheckpoint
 from ranks import copy_of, free_port, launch, on_ranks, rank, rank_trainer
 from torch import nn
+from torch.testing._internal.distributed import fake_pg
 from zoo import MLP
 
 from lightning_wse.streaming.swarmx import _health
@@ -166,3 +168,26 @@ def refused():
 
 def test_models_that_cannot_be_replicas_are_refused():
     on_ranks(refused)
+
+
+def stalled():
+    rank_trainer("host").fit(Task(), batches())  # So that the short timeout does not cover starting up.
+    module = Task()
+    module.on_after_backward = lambda: time.sleep(8 * rank())
+    rank_trainer({"timeout": timedelta(seconds=4)}, max_steps=1).fit(module, batches())
+
+
+def test_a_rank_waits_no_longer_than_the_timeout():
+    codes, logs, _ = launch(stalled, seconds=60)
+    assert codes == [1, 1]
+    assert "Timed out waiting 4000ms" in logs[0]
+
+
+def other_backend():
+    torch.distributed.init_process_group("fake", rank=rank(), world_size=2, store=fake_pg.FakeStore())
+    with pytest.raises(ValueError, match=r"'gloo' was asked for, but .* already joined a group on .*fake"):
+        rank_trainer({"process_group_backend": "gloo"}).fit(Task(), batches())
+
+
+def test_a_backend_that_can_no_longer_be_chosen_is_refused():
+    on_ranks(other_backend)
