@@ -104,6 +104,12 @@ class WSEStrategy(Support, ExactResume, Checkpoints):
             )
         return self._started_engine
 
+    def _share_memoryx(self, earlier: "WSEStrategy") -> None:
+        """Use the MemoryX of a strategy whose run has ended, unless this one asks for another kind."""
+        settings = [(each._tier, each._folder, each._budget, each._copy, each.root_device) for each in (self, earlier)]
+        if settings[0] == settings[1]:
+            self._started_engine = earlier._engine
+
     def _stats(self) -> dict[str, float]:
         return self._engine.stats()
 

@@ -1,0 +1,119 @@
+"""The hooks of a Model Zoo callback."""
+
+# mypy: disable-error-code="override"
+
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+import lightning.pytorch as pl
+from torch.nn import Module
+from torch.optim import Optimizer
+
+if TYPE_CHECKING:
+    from lightning_wse.callbacks._view import TrainerView
+
+Outputs = dict[str, Any]
+
+
+class Callback(pl.Callback):
+    """Has Model Zoo's hooks, and runs in `lightning_wse.Trainer` and in Lightning's."""
+
+    def pre_setup(self, trainer: "TrainerView") -> None: ...
+
+    def setup(self, trainer: "TrainerView") -> None: ...
+
+    def on_enter_fit(
+        self, trainer: "TrainerView", stack: ExitStack, train_dataloader: Any, val_dataloader: Any, loop: Any
+    ) -> None: ...
+
+    def on_fit_start(self, trainer: "TrainerView", train_dataloader: Any, val_dataloader: Any, loop: Any) -> None: ...
+
+    def on_fit_end(self, trainer: "TrainerView", loop: Any) -> None: ...
+
+    def on_fit_exception(self, trainer: "TrainerView", exception: BaseException) -> None: ...
+
+    def on_enter_train(
+        self, trainer: "TrainerView", stack: ExitStack, train_dataloader: Any, loop: Any, loop_idx: int
+    ) -> None: ...
+
+    def on_train_start(
+        self, trainer: "TrainerView", model: Module, train_dataloader: Any, loop: Any, loop_idx: int
+    ) -> None: ...
+
+    def on_train_end(self, trainer: "TrainerView", model: Module, loop: Any, loop_idx: int) -> None: ...
+
+    def on_train_exception(self, trainer: "TrainerView", exception: BaseException) -> None: ...
+
+    def on_train_batch_start(self, trainer: "TrainerView", model: Module, batch: Any, batch_idx: int) -> None: ...
+
+    def on_train_batch_end(
+        self, trainer: "TrainerView", model: Module, outputs: Outputs, batch: Any, batch_idx: int
+    ) -> None: ...
+
+    def on_before_forward(
+        self, trainer: "TrainerView", model: Module, batch: Any, args: list, kwargs: dict
+    ) -> None: ...
+
+    def on_after_forward(self, trainer: "TrainerView", model: Module, outputs: Outputs, batch: Any) -> None: ...
+
+    def on_before_backward(self, trainer: "TrainerView", model: Module, outputs: Outputs) -> None: ...
+
+    def on_after_backward(self, trainer: "TrainerView", model: Module, outputs: Outputs) -> None: ...
+
+    def on_before_optimizer_step(self, trainer: "TrainerView", model: Module, optimizer: Optimizer) -> None: ...
+
+    def on_after_optimizer_step(self, trainer: "TrainerView", model: Module, optimizer: Optimizer) -> None: ...
+
+    def on_before_optimizer_zero_grad(self, trainer: "TrainerView", model: Module, optimizer: Optimizer) -> None: ...
+
+    def on_after_optimizer_zero_grad(self, trainer: "TrainerView", model: Module, optimizer: Optimizer) -> None: ...
+
+    def on_before_scheduler_step(
+        self, trainer: "TrainerView", model: Module, optimizer: Optimizer, scheduler: Any
+    ) -> None: ...
+
+    def on_after_scheduler_step(
+        self, trainer: "TrainerView", model: Module, optimizer: Optimizer, scheduler: Any
+    ) -> None: ...
+
+    def on_enter_validate_all(
+        self, trainer: "TrainerView", stack: ExitStack, val_dataloaders: Any, loop: Any
+    ) -> None: ...
+
+    def on_enter_validate(self, trainer: "TrainerView", stack: ExitStack, val_dataloader: Any, loop: Any) -> None: ...
+
+    def on_validate_start(self, trainer: "TrainerView", model: Module, val_dataloader: Any, loop: Any) -> None: ...
+
+    def on_validate_end(self, trainer: "TrainerView", model: Module, loop: Any) -> None: ...
+
+    def on_validate_exception(self, trainer: "TrainerView", exception: BaseException) -> None: ...
+
+    def on_validate_batch_start(self, trainer: "TrainerView", model: Module, batch: Any, batch_idx: int) -> None: ...
+
+    def on_validate_batch_end(
+        self, trainer: "TrainerView", model: Module, outputs: Outputs, batch: Any, batch_idx: int
+    ) -> None: ...
+
+    def on_before_load_checkpoint(self, trainer: "TrainerView", ckpt_path: str | None) -> None: ...
+
+    def preprocess_checkpoint(self, trainer: "TrainerView", state_dict: dict) -> None: ...
+
+    def on_load_checkpoint(self, trainer: "TrainerView", state_dict: dict) -> None: ...
+
+    def on_save_checkpoint(self, trainer: "TrainerView", state_dict: dict) -> None: ...
+
+    def postprocess_checkpoint(self, trainer: "TrainerView", state_dict: dict) -> None: ...
+
+    def on_after_save_checkpoint(self, trainer: "TrainerView", ckpt_path: str | None) -> None: ...
+
+    def finalize(self) -> None: ...
+
+    def _prepare_model(self, model: Module) -> None:
+        """Changes the model's structure, before any optimizer sees it. The weights may be on the meta device."""
+
+
+class ValidationCallback(Callback):
+    """Runs a validation of its own, after those of the validation loaders."""
+
+    def run_validation(self, trainer: "TrainerView", loop_idx: int | None, is_last: bool) -> None:
+        raise NotImplementedError(f"{type(self).__name__} must define run_validation.")
