@@ -40,7 +40,7 @@ class CheckpointError(RuntimeError, ValueError):
 def fetch(path: str | Path, scratch: Path) -> IO[bytes]:
     """The checkpoint as an open local file whose checksums hold. A download has no name, and lies in ``scratch``."""
     with contextlib.ExitStack() as stack:
-        file = stack.enter_context(_open(path, scratch))
+        file = stack.enter_context(open_checkpoint(path, scratch))
         _verify(file, path, tensors=True)
         stack.pop_all()
     return file
@@ -89,7 +89,7 @@ def not_lightning(path: str | Path, key: str) -> CheckpointError:
     )
 
 
-def _open(path: str | Path, scratch: Path) -> IO[bytes]:
+def open_checkpoint(path: str | Path, scratch: Path) -> IO[bytes]:
     on_web = str(path).startswith(("http://", "https://"))
     filesystem, name = (None, str(path)) if on_web else url_to_fs(str(path))
     if isinstance(filesystem, LocalFileSystem):

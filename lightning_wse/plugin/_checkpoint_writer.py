@@ -5,7 +5,7 @@ import errno
 import functools
 import posixpath
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any, cast
 
@@ -24,11 +24,17 @@ _failed_uploads: set[str] = set()
 
 
 def write_checkpoint(checkpoint: dict[str, Any], path: str | Path, *, follow_link: bool = True) -> None:
+    write_file(checkpoint, path, functools.partial(_serialize, checkpoint), follow_link=follow_link)
+
+
+def write_file(
+    checkpoint: dict[str, Any], path: str | Path, serialize: Callable[[IO[bytes]], None], *, follow_link: bool
+) -> None:
     filesystem, name = url_to_fs(str(path))
     local = isinstance(filesystem, LocalFileSystem)
     try:
         with atomic_write(Path(name), follow_link=follow_link) if local else _upload(filesystem, name) as file:
-            _serialize(checkpoint, file)
+            serialize(file)
     except _UnpicklableError as error:
         raise error.args[0] from None
     except Exception as error:  # Each remote file system has errors of its own.
