@@ -9,14 +9,56 @@ import lightning.pytorch as pl
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from lightning_wse.loggers import Logger
+
 if TYPE_CHECKING:
     from lightning_wse.callbacks._view import TrainerView
 
 Outputs = dict[str, Any]
 
+# Lightning's hooks that Model Zoo has too, with other arguments.
+COLLIDING = frozenset(
+    {
+        "setup",
+        "on_fit_start",
+        "on_fit_end",
+        "on_train_start",
+        "on_train_end",
+        "on_train_batch_start",
+        "on_train_batch_end",
+        "on_before_backward",
+        "on_after_backward",
+        "on_before_optimizer_step",
+        "on_save_checkpoint",
+        "on_load_checkpoint",
+    }
+)
+BRIDGED = COLLIDING | {
+    "teardown",
+    "on_exception",
+    "on_before_zero_grad",
+    "on_validation_start",
+    "on_validation_batch_start",
+    "on_validation_batch_end",
+    "on_validation_epoch_end",
+    "on_validation_end",
+}
+
 
 class Callback(pl.Callback):
     """Has Model Zoo's hooks, and runs in `lightning_wse.Trainer` and in Lightning's."""
+
+    if not TYPE_CHECKING:
+
+        def __getattribute__(self, name: str) -> Any:
+            # Lightning looks its hooks up on the instance, while `super()` and mixins see only the classes' own
+            # methods. A hook that was set on the instance is left alone: an exact resume mutes hooks that way.
+            found = super().__getattribute__(name)
+            if name not in BRIDGED or name in vars(self):
+                return found
+            from lightning_wse.callbacks._bridge import for_either_trainer
+
+            return for_either_trainer(self, name, found)
 
     def pre_setup(self, trainer: "TrainerView") -> None: ...
 
@@ -110,6 +152,12 @@ class Callback(pl.Callback):
 
     def _prepare_model(self, model: Module) -> None:
         """Changes the model's structure, before any optimizer sees it. The weights may be on the meta device."""
+
+
+# A Model Zoo logger is a callback too, so its hooks may call `super()`.
+for _name, _hook in vars(Callback).items():
+    if not _name.startswith("_") and not hasattr(Logger, _name):
+        setattr(Logger, _name, _hook)
 
 
 class ValidationCallback(Callback):

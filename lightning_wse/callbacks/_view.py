@@ -3,19 +3,36 @@
 import abc
 import contextlib
 import logging
+import math
+import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 import lightning.pytorch as pl
+import numpy as np
+from lightning.pytorch.loggers import Logger as LightningLogger
 from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
 from lightning_wse.callbacks._base import Callback, ValidationCallback
+from lightning_wse.loggers import Logger
 
 Kind = TypeVar("Kind")
+
+live: "weakref.WeakSet[TrainerView]" = weakref.WeakSet()
+
+
+def scalars_of(metrics: dict[str, Any]) -> dict[str, float]:
+    """The entries that are single numbers, as Python's."""
+    single = {
+        name: each.item() if isinstance(each, (Tensor, np.ndarray, np.generic)) else each
+        for name, each in metrics.items()
+        if math.prod(getattr(each, "shape", ())) == 1
+    }
+    return {name: each for name, each in single.items() if isinstance(each, (int, float))}
 
 
 class TrainerView(abc.ABC):
@@ -33,6 +50,7 @@ class TrainerView(abc.ABC):
     def __init__(self) -> None:
         self._scopes: list[str] = []
         self._val_dataloaders: list[Any] = []
+        live.add(self)
 
     @property
     @abc.abstractmethod
@@ -84,6 +102,10 @@ class TrainerView(abc.ABC):
     def _params(self) -> dict[str, Any] | None:
         """The Model Zoo file that this run came from, if any."""
         return None
+
+    def _write_checkpoint(self, state: dict[str, Any], path: Path) -> None:
+        """Writes ``state`` as it is, without any hook. Every rank calls it."""
+        raise NotImplementedError(f"{type(self).__name__} cannot write checkpoints.")
 
     @property
     def _is_global_zero(self) -> bool:
@@ -149,13 +171,22 @@ class TrainerView(abc.ABC):
         if not values or not self.is_log_step or not self._is_global_zero:
             return
         prefix = f"{self.name_scope_path}/" if self._scopes else ""
-        metrics = {prefix + name: each.detach() if isinstance(each, Tensor) else each for name, each in values.items()}
+        metrics = {prefix + name: _kept(each) for name, each in values.items()}
         for logger in self.loggers:
             self._send(logger, metrics)
 
     def _send(self, logger: Any, metrics: dict[str, Any]) -> None:
-        logger.log_metrics(metrics, self._logging_step)
+        if isinstance(logger, LightningLogger) and not isinstance(logger, Logger):
+            # Lightning promises its loggers nothing but numbers.
+            metrics = scalars_of(metrics)
+        if metrics:
+            logger.log_metrics(dict(metrics), self._logging_step)
 
     def log_metrics_in_step_closure(self, /, **values: Any) -> None:
         """The same as `log_metrics`, since no result has to come back from a wafer."""
         self.log_metrics(**values)
+
+
+def _kept(value: Any) -> Any:
+    """A logger may hold on to a tensor, which may be a weight or a running sum."""
+    return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value
