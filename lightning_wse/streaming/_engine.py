@@ -26,6 +26,7 @@ from lightning_wse.streaming._forward_calls import copying_for_forward_calls
 from lightning_wse.streaming._interrupts import Interrupts
 from lightning_wse.streaming._link import Link
 from lightning_wse.streaming._meter import Meter
+from lightning_wse.streaming._norm_taking import NormTaking
 from lightning_wse.streaming._optimizer import PiecewiseUpdate, adopt_state, steps_in_pieces
 from lightning_wse.streaming._pager import Pager, suits_huge_pages
 from lightning_wse.streaming._paging_mode import PagingMode
@@ -91,6 +92,8 @@ class Engine:
             sender = Sender(self.store, self._link, self._cache, self._parameters, self._meter, self.budget // 16)
             self._copying = CopyingMode(self.store, self._link, self._cache, self._parameters, sender)
         self._activations = Activations(self.store, self._pager, self._meter, self.budget // 2, self._link, self._cache)
+
+        self.norms = NormTaking(self.store, self._pager, self._link)
 
         self._module: torch.nn.Module | None = None
         self._optimizers: list[Optimizer] = []
@@ -203,6 +206,7 @@ class Engine:
     def stop(self) -> None:
         """Undo every hook and end every thread. The tensors stay where they are, and stay usable."""
         self._module, self._optimizers, self.replica = None, [], None
+        self.norms.close()
         self._run.close()
 
     def refresh(self) -> None:

@@ -1,12 +1,14 @@
 """What an ATen operator's schema says about it."""
 
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_wse.streaming import _torch
+from lightning_wse.streaming._tensors import tensors_in
 from lightning_wse.streaming._torch import OpOverload
 
 # These look at a tensor's shape or storage, never at its values.
@@ -28,6 +30,19 @@ def written_arguments(func: OpOverload) -> tuple[tuple[int, str], ...]:
         for index, argument in enumerate(_torch.arguments(func))
         if argument.alias_info is not None and argument.alias_info.is_write
     )
+
+
+def declared_writes(func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Tensor]:
+    for index, name in written_arguments(func):
+        yield from tensors_in(args[index] if index < len(args) else kwargs.get(name))
+
+
+def undeclared_writes(func: OpOverload, args: tuple[Any, ...]) -> Iterator[Tensor]:
+    """What an operation may write without saying so in its schema."""
+    if func.namespace == "c10d":
+        yield from tensors_in(args)
+    elif "batch_norm" in func.__name__ and "backward" not in func.__name__:
+        yield from tensors_in(args[3:5])
 
 
 @functools.cache

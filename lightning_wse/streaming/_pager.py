@@ -5,6 +5,7 @@ import itertools
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
@@ -19,6 +20,9 @@ from lightning_wse.streaming._sizes import KIB, MIB
 from lightning_wse.streaming._store import Store
 from lightning_wse.streaming._tensors import Span, span_of
 from lightning_wse.streaming._worker import Worker
+
+if TYPE_CHECKING:
+    from lightning_wse.streaming._norms import Norms
 
 # What is read ahead waits in the kernel's file cache, so it does not count against the budget.
 READ_AHEAD = 128 * MIB
@@ -51,15 +55,27 @@ class Pager:
         self._resident: OrderedDict[int, bool] = OrderedDict()  # Whether each frame is mapped for writing.
         # The storages whose order of use is learned. Gradients and activations change address from step to step.
         self.weights: set[int] = set()
+        # Set during a step whose norms are wanted.
+        self.norms: Norms | None = None
         self._order: Order[Span] = Order(READ_AHEAD)
         self._lock = threading.RLock()
         self._reader = Worker("read-ahead")
         self._sweeper = Worker("sweep")
 
+    @property
+    def piece_bytes(self) -> int:
+        """How much of each of a few tensors to work on at a time."""
+        return min(2 * MIB, max(self.capacity_bytes // 4, 16 * KIB)) if self._store.on_disk else 2 * MIB
+
     def use(self, read: Sequence[Tensor], written: Sequence[Tensor] = (), learn: bool = True) -> bool:
         """Make tensors of the store resident. False, with nothing done, if together they exceed the budget."""
-        if not self._store.on_disk:
-            return True
+        if self._store.on_disk and not self._make_resident(read, written, learn):
+            return False
+        if (norms := self.norms) is not None:
+            norms.before(read, written)
+        return True
+
+    def _make_resident(self, read: Sequence[Tensor], written: Sequence[Tensor], learn: bool) -> bool:
         wanted = [self._frames(span_of(tensor)) for tensor in (*read, *written)]
         with self._lock:
             if learn:
@@ -169,7 +185,20 @@ class Pager:
         self, read: Sequence[Tensor], written: Sequence[Tensor] = (), learn: bool = True
     ) -> contextlib.AbstractContextManager[None]:
         """Bound the memory that one operation on these tensors of the store takes, whatever their size."""
-        return contextlib.nullcontext() if self.use(read, written, learn) else self.sweeping(read, written)
+        return self.writing(written) if self.use(read, written, learn) else self.sweeping(read, written)
+
+    def writing(self, written: Sequence[Tensor]) -> contextlib.AbstractContextManager[None]:
+        """Around the operation that ``use`` has made room for."""
+        norms = self.norms
+        return contextlib.nullcontext() if norms is None else norms.writing(written)
+
+    def _ranges(self, tensors: Iterable[Tensor]) -> list[Span]:
+        spans = [self._frames(span_of(tensor)) for tensor in tensors]
+        return [(frames.start * self._frame, frames.stop * self._frame) for frames in spans]
+
+    def sweeps_behind(self, tensors: Iterable[Tensor]) -> bool:
+        """Whether ``sweeping`` drops pages while the operation still runs, and not only after it."""
+        return sum(end - start for start, end in self._ranges(tensors)) > _SWEEP_ABOVE
 
     @contextlib.contextmanager
     def sweeping(self, read: Sequence[Tensor], written: Sequence[Tensor] = ()) -> Iterator[None]:
@@ -177,21 +206,21 @@ class Pager:
 
         The operation runs whole, on its usual kernel, so its result is the usual one.
         """
-        if not self._store.on_disk:
-            yield
-            return
-        spans = [self._frames(span_of(tensor)) for tensor in (*read, *written)]
-        ranges = [(frames.start * self._frame, frames.stop * self._frame) for frames in spans]
+        ranges = self._ranges((*read, *written))
+        behind = self.sweeps_behind((*read, *written))
+        if (norms := self.norms) is not None:
+            norms.forget(written) if behind else norms.before(read, written)
         with self._lock:
             self._evict(len(self._resident))
         sizes = [sum(tensor.nbytes for tensor in tensors) for tensors in (read, written)]
         self._meter.count(streamed_in=sum(sizes), streamed_out=sizes[1])
         done = threading.Event()
         job = None
-        if sum(end - start for start, end in ranges) > _SWEEP_ABOVE:
+        if behind:
             job = self._sweeper.submit(self._sweep, ranges, _libc.resident_memory()[1], done)
         try:
-            yield
+            with self.writing(() if behind else written):
+                yield
         finally:
             done.set()
             for start, end in ranges:

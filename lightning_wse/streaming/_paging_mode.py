@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_wse.streaming import _lookups, _operators, _torch
+from lightning_wse.streaming import _lookups, _operators, _pieces, _torch
 from lightning_wse.streaming._buffers import Buffers
 from lightning_wse.streaming._derived import Derived
 from lightning_wse.streaming._outputs import Outputs
@@ -90,6 +90,8 @@ class PagingMode(TorchDispatchMode):
         return result
 
     def _run(self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._pager.norms is not None:
+            self._pager.norms.forget(_operators.undeclared_writes(func, args))
         if func in _lookups.HANDLERS:
             result = _lookups.HANDLERS[func](self._store, self._pager, *args, **kwargs)
             if result is not None:
@@ -116,18 +118,20 @@ class PagingMode(TorchDispatchMode):
             return result
         if not stored:
             return run()
-        targets = {
-            id(tensor)
-            for index, name in _operators.written_arguments(func)
-            for tensor in tensors_in(args[index] if index < len(args) else kwargs.get(name))
-        }
+        targets = set(map(id, _operators.declared_writes(func, args, kwargs)))
         read = [tensor for tensor in stored if id(tensor) not in targets]
         written = [tensor for tensor in stored if id(tensor) in targets]
         listwise = _operators.is_listwise(func)
         if self._pager.use(read, written, learn=not listwise):
-            return run()
+            with self._pager.writing(written):
+                return run()
         if listwise and len(args[0]) > 1:
             return self._one_by_one(func, args, kwargs)
+        # Norms can be taken only from what stays resident for a moment.
+        if self._pager.norms is not None and self._pager.sweeps_behind(stored) and _pieces.splits(func, args):
+            for piece in _pieces.split(args, self._pager.piece_bytes):
+                self._compute(func, piece, kwargs, list(tensors_in(piece)), derived=False)
+            return None if listwise else args[0]
         with self._pager.sweeping(read, written):
             return func(*args, **kwargs)
 

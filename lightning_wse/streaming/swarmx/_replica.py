@@ -38,7 +38,7 @@ class Replica:
         self._store = store
         self._pager = pager
         self._may_compile = link is None
-        self._guard = WriteGuard(self.loans)
+        self._guard = WriteGuard(self.loans.end)
         self._sharing = Sharing(groups.node, self.loans, self._guard)
         averager = Averager(groups.gradients, store, pager, link)
         self._reduction = Reduction(groups.everyone, averager, parameters)

@@ -1,0 +1,61 @@
+"""Norms of weights and gradients, which WSEStrategy takes while it streams them."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from lightning_wse.callbacks._view import TrainerView
+from lightning_wse.plugin._strategy import WSEStrategy
+from lightning_wse.streaming._engine import Engine
+from lightning_wse.streaming._norms import sum_of_squares
+
+_CLIPPING = "clipping"
+
+
+def streaming_engine(trainer: TrainerView) -> Engine | None:
+    """None where the tensors are already where the computing is done."""
+    strategy = getattr(trainer._lightning, "strategy", None)
+    return strategy._engine if isinstance(strategy, WSEStrategy) and strategy._engine.streams else None
+
+
+def squares(trainer: TrainerView, tensors: Sequence[Tensor], may_wait: bool = False) -> list[Callable[[], float]]:
+    """For each tensor as it is now, a function that gives its sum of squares."""
+    if (engine := streaming_engine(trainer)) is not None:
+        return engine.norms.squares(tensors, may_wait)
+    if all(each.is_cpu or each.is_sparse for each in tensors):
+        sums = [sum_of_squares(each) for each in tensors]
+    else:
+        # One wait for the device, not one for each tensor.
+        values = [each.detach().coalesce().values() if each.is_sparse else each.detach() for each in tensors]
+        norms = [
+            torch.linalg.vector_norm(each, dtype=torch.promote_types(each.dtype, torch.float32)) for each in values
+        ]
+        sums = torch.stack([norm.to(norms[0].device) for norm in norms]).cpu().double().square().tolist()
+    return [functools.partial(float, each) for each in sums]
+
+
+def root_of(sums: Iterable[Callable[[], float]]) -> Tensor:
+    return torch.tensor(math.sqrt(sum(each() for each in sums)), dtype=torch.float32, device="cpu")
+
+
+def expect_clipping(trainer: TrainerView) -> None:
+    """Call before each backward pass. `clip_grad_norm` then finds the norms taken, and need not read the gradients."""
+    if trainer.should_run_optimizer_step and (engine := streaming_engine(trainer)) is not None:
+        engine.norms.expect_gradients(_CLIPPING)
+
+
+def clip_grad_norm(trainer: TrainerView, parameters: Iterable[Tensor], max_norm: float) -> Tensor:
+    """torch's `clip_grad_norm_`, but gradients that are within the limit are left alone. Returns their norm."""
+    parameters = list(parameters)
+    engine = streaming_engine(trainer)
+    norm = root_of(squares(trainer, [each.grad for each in parameters if each.grad is not None]))
+    # Written so that a NaN spreads, as it does in torch.
+    if not max_norm / (norm + 1e-6) >= 1:
+        scale = functools.partial(torch.nn.utils.clip_grads_with_norm_, parameters, max_norm, norm)
+        scale() if engine is None else engine.on_host(scale)
+    if engine is not None:
+        engine.norms.release(_CLIPPING)
+    return norm
