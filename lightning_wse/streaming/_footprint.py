@@ -1,6 +1,8 @@
 """How many bytes a run will keep in MemoryX, worked out before anything is allocated."""
 
 import dataclasses
+import functools
+import math
 from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
@@ -23,8 +25,11 @@ class Footprint:
     def of(
         cls, parameters: Iterable[Tensor], optimizers: Sequence[Optimizer], borrowed: Container[int] = ()
     ) -> "Footprint":
-        """Another rank holds the weights and state of the parameters whose ids are ``borrowed``."""
-        stored = [parameter for parameter in parameters if is_plain(parameter)]
+        """Another rank holds the weights and state of the parameters whose ids are ``borrowed``.
+
+        A parameter on the meta device counts as the real one that it stands for.
+        """
+        stored = [parameter for parameter in parameters if is_plain(parameter) or parameter.is_meta]
         trainable = {id(parameter): parameter for parameter in stored if parameter.requires_grad and optimizers}
         return cls(
             parameters=sum(parameter.numel() for parameter in stored),
@@ -34,7 +39,7 @@ class Footprint:
             ),
             gradients=sum(parameter.nbytes for parameter in trainable.values()),
             optimizer_state=sum(
-                _state_bytes(optimizer, group, parameter)
+                state_bytes(optimizer, group, parameter)
                 for optimizer in optimizers
                 for group in optimizer.param_groups
                 for parameter in group["params"]
@@ -58,18 +63,29 @@ class Footprint:
         return f"{format_size(self.total)} ({listed})" if listed else format_size(0)
 
 
-def _state_bytes(optimizer: Optimizer, group: dict[str, Any], parameter: Tensor) -> int:
-    if isinstance(optimizer, optim.Adafactor) and parameter.dim() > 1:
-        return parameter.nbytes // parameter.shape[-1] + parameter.nbytes // parameter.shape[-2]
-    if isinstance(optimizer, optim.SGD):
-        copies = int(bool(group["momentum"]))
-    elif isinstance(optimizer, optim.RMSprop):
+@functools.singledispatch
+def state_bytes(optimizer: Optimizer, group: dict[str, Any], parameter: Tensor) -> int:
+    """The arrays that the optimizer keeps for one parameter. A class that this gets wrong registers its own."""
+    if isinstance(optimizer, optim.RMSprop):
         copies = 1 + bool(group["momentum"]) + bool(group["centered"])
     elif isinstance(optimizer, optim.LBFGS):
         copies = 2 * group["history_size"] + 2
-    elif isinstance(optimizer, (optim.Adafactor, optim.Adagrad, optim.ASGD, optim.Muon)):
+    elif isinstance(optimizer, (optim.Adagrad, optim.ASGD, optim.Muon)):
         copies = 1
     else:
         # Right for the rest of torch's optimizers, and the best guess for any other.
         copies = 2 + bool(group.get("amsgrad"))
     return copies * parameter.nbytes
+
+
+@state_bytes.register(optim.SGD)
+def momentum_bytes(optimizer: Optimizer, group: dict[str, Any], parameter: Tensor) -> int:
+    return parameter.nbytes if group["momentum"] else 0
+
+
+@state_bytes.register(optim.Adafactor)
+def factored_bytes(optimizer: Optimizer, group: dict[str, Any], parameter: Tensor) -> int:
+    if parameter.dim() < 2:
+        return parameter.nbytes
+    *stack, rows, columns = parameter.shape
+    return math.prod(stack) * (rows + columns) * parameter.itemsize

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Container, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, optim
@@ -15,7 +15,7 @@ from lightning_wse.streaming._store import Store
 from lightning_wse.streaming._tensors import Layout, flatten, is_dense, tensors_in
 
 # Exact classes only: a subclass may look at all the parameters at once.
-_BY_ELEMENT = {
+_BY_ELEMENT: set[type] = {
     optim.Adadelta,
     optim.Adagrad,
     optim.Adam,
@@ -28,12 +28,25 @@ _BY_ELEMENT = {
     optim.Rprop,
     optim.SGD,
 }
-_BY_PARAMETER = {optim.Adafactor, optim.Muon, optim.SparseAdam}
+_BY_PARAMETER: set[type] = {optim.Adafactor, optim.Muon, optim.SparseAdam}
 # A piece of each of a parameter's tensors, and the update's temporaries, then fit in the processor's cache.
 _PIECE = 2 * MIB
 
 State = dict[str, Any]
 Group = dict[str, Any]
+_Class = TypeVar("_Class", bound=type[Optimizer])
+
+
+def by_element(cls: _Class) -> _Class:
+    """Declare that this class updates each element from that element's own gradient and state alone."""
+    _BY_ELEMENT.add(cls)
+    return cls
+
+
+def by_parameter(cls: _Class) -> _Class:
+    """Declare that this class updates each parameter without looking at another."""
+    _BY_PARAMETER.add(cls)
+    return cls
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
