@@ -1,5 +1,7 @@
 """The LightningDataModule for data processors."""
 
+from typing import Any
+
 from lightning.pytorch import LightningDataModule
 
 from lightning_wse.data._loader import BatchLoader
@@ -13,7 +15,7 @@ class HDF5DataModule(LightningDataModule):
 
     Args:
         train: Data for `fit`.
-        val: Data for `validate`, and for validation during `fit`, which is skipped without it.
+        val: Data for `validate`, and for validation during `fit`, which is skipped without it. One or several.
         test: Data for `test`.
         predict: Data for `predict`.
     """
@@ -22,20 +24,29 @@ class HDF5DataModule(LightningDataModule):
         self,
         *,
         train: GptHDF5MapDataProcessor | None = None,
-        val: GptHDF5MapDataProcessor | None = None,
+        val: GptHDF5MapDataProcessor | list[GptHDF5MapDataProcessor] | None = None,
         test: GptHDF5MapDataProcessor | None = None,
         predict: GptHDF5MapDataProcessor | None = None,
     ) -> None:
         super().__init__()
         self._processors = {"train": train, "val": val, "test": test, "predict": predict}
-        self._loaders: dict[str, BatchLoader] = {}
+        self._loaders: dict[str, Any] = {}
+
+    def check(self, stage: str) -> None:
+        """Raises now what opening the files of ``stage`` (fit, validate, test or predict) would raise later."""
+        for split in self._splits(stage):
+            try:
+                self._open(split)
+            except FileNotFoundError:
+                # A subclass may be about to write them.
+                if type(self).prepare_data is LightningDataModule.prepare_data:
+                    raise
 
     def setup(self, stage: str) -> None:
         # Opened now, so that a bad validation file does not wait for hours of training to show itself.
         self._loaders.clear()
-        self._loader(_SPLIT_OF_STAGE[stage])
-        if stage == "fit":
-            self.val_dataloader()
+        for split in self._splits(stage):
+            self._loader(split)
 
     def teardown(self, stage: str) -> None:
         self._loaders.clear()
@@ -44,7 +55,7 @@ class HDF5DataModule(LightningDataModule):
         return self._loader("train")
 
     def val_dataloader(self) -> BatchLoader | list[BatchLoader]:
-        return [] if self._processors["val"] is None else self._loader("val")
+        return self._loader("val") if self._processors["val"] else []
 
     def test_dataloader(self) -> BatchLoader:
         return self._loader("test")
@@ -52,11 +63,21 @@ class HDF5DataModule(LightningDataModule):
     def predict_dataloader(self) -> BatchLoader:
         return self._loader("predict")
 
-    def _loader(self, split: str) -> BatchLoader:
+    def _splits(self, stage: str) -> list[str]:
+        if stage not in _SPLIT_OF_STAGE:
+            raise ValueError(f"stage is {stage!r}, and must be one of {', '.join(_SPLIT_OF_STAGE)}.")
+        return [_SPLIT_OF_STAGE[stage], *["val"] * (stage == "fit" and bool(self._processors["val"]))]
+
+    def _loader(self, split: str) -> Any:
         # Kept, so that training holds its place when Lightning asks for the loader again.
         if split not in self._loaders:
-            processor = self._processors[split]
-            if processor is None:
-                raise ValueError(f"{type(self).__name__} has no {split} data. Give it a processor as `{split}`.")
-            self._loaders[split] = processor.create_dataloader(rewind=split != "train")
+            self._loaders[split] = self._open(split)
         return self._loaders[split]
+
+    def _open(self, split: str) -> BatchLoader | list[BatchLoader]:
+        processors = self._processors[split]
+        if not processors:
+            raise ValueError(f"{type(self).__name__} has no {split} data. Give it a processor as `{split}`.")
+        if isinstance(processors, (list, tuple)):
+            return [each.create_dataloader(rewind=True) for each in processors]
+        return processors.create_dataloader(rewind=split != "train")

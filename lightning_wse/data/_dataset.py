@@ -1,86 +1,83 @@
-"""Random access to the samples of several token files."""
+"""Batches from one source or from a mixture of several."""
 
 import bisect
 import itertools
-import os
-from collections import OrderedDict
 from collections.abc import Sequence
-from typing import Any
 
-import h5py
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from lightning_wse.data._files import TokenFile, unreadable
+from lightning_wse.data._settings import Sinks
+from lightning_wse.data._source import Source
 
-_ROWS = ("input_ids", "attention_mask", "labels")
-_MAX_OPEN_FILES = 64  # A corpus may have more files than a process has descriptors.
+PADDING = -1  # In the place of a sample's number: zeros, which the loss mask leaves out.
+_ROWS = ("input_ids", "attention_mask", "labels", "attention_span", "position_ids")
+_MINOR_WEIGHT = 0.05  # A source of no more than this need not be read through in an epoch.
 
 
-class TokenDataset(Dataset[dict[str, Tensor]]):
-    """Indexed by a list of sample numbers, it returns their batch."""
+class Mixture:
+    """An epoch's slots. Each source fills its share, and repeats if it is short."""
 
-    def __init__(self, files: Sequence[TokenFile], max_sequence_length: int | None) -> None:
-        path, shape = files[0]
-        self._files = files
-        self._starts = [0, *itertools.accumulate(file.shape[0] for file in files)]
-        self._is_corpus = len(shape) == 1
-        self._open: OrderedDict[int, h5py.Dataset] = OrderedDict()
-        self._pid = os.getpid()
-        if self._is_corpus:
-            if max_sequence_length is None:
-                raise ValueError(f"{path} is one run of tokens (corpus layout). Set max_sequence_length to cut it up.")
-            self.sequence_length = max_sequence_length
-        else:
-            if max_sequence_length not in (None, shape[2]):
-                raise ValueError(
-                    f"max_sequence_length is {max_sequence_length}, but {path} holds samples of {shape[2]} tokens. "
-                    "Leave it out, or prepare the data again at that length."
-                )
-            self.sequence_length = shape[2]
+    def __init__(self, sources: Sequence[Source], weights: Sequence[float], interleaving_seed: int | None) -> None:
+        self.sources = sources
+        needed = [len(source) / weight for source, weight in zip(sources, weights, strict=True)]
+        total = max([each for each, weight in zip(needed, weights, strict=True) if weight > _MINOR_WEIGHT] or needed)
+        self.shares = [int(total * weight) for weight in weights]
+        self._starts = [0, *itertools.accumulate(self.shares)]
+        self._slots: np.ndarray | None = None
+        if interleaving_seed is not None and len(sources) > 1:
+            owners = np.repeat(np.arange(len(sources), dtype=np.min_scalar_type(len(sources))), self.shares)
+            np.random.default_rng(interleaving_seed).shuffle(owners)
+            # Each source keeps its own order.
+            self._slots = np.empty(len(self), np.min_scalar_type(len(self)))
+            self._slots[np.argsort(owners, kind="stable")] = np.arange(len(self), dtype=self._slots.dtype)
 
     def __len__(self) -> int:
-        total = self._starts[-1]
-        return max(total - 1, 0) // self.sequence_length if self._is_corpus else total
+        return self._starts[-1]
 
-    def __getitem__(self, indices: Sequence[int]) -> dict[str, Tensor]:
-        rows = np.empty((len(_ROWS), len(indices), self.sequence_length), dtype=np.int32)
-        for slot, index in enumerate(indices):
-            if self._is_corpus:
-                tokens = self._read(index * self.sequence_length, (index + 1) * self.sequence_length + 1)
-                rows[0, slot], rows[1, slot], rows[2, slot] = tokens[:-1], 1, tokens[1:]
-            else:
-                rows[:, slot] = self._read(index, index + 1)[0, : len(_ROWS)]
-        return {name: torch.from_numpy(row) for name, row in zip(_ROWS, rows, strict=True)}
+    def sample(self, index: int) -> np.ndarray:
+        slot = index if self._slots is None else int(self._slots[index])
+        number = bisect.bisect_right(self._starts, slot) - 1
+        source = self.sources[number]
+        start = (slot - self._starts[number]) % len(source)
+        return source.samples(start, start + 1)[0]
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_open": OrderedDict()}
 
-    def _read(self, start: int, stop: int) -> np.ndarray:
-        """A range of the first dimension, with the files laid end to end."""
-        pieces = []
-        while start < stop:
-            number = bisect.bisect_right(self._starts, start) - 1
-            offset, end = self._starts[number], min(stop, self._starts[number + 1])
-            try:
-                pieces.append(self._data(number)[start - offset : end - offset])
-            except OSError as error:
-                raise unreadable(self._files[number].path, error) from None
-            start = end
-        return np.concatenate(pieces)
+class TokenDataset(Dataset[dict[str, Tensor] | Exception]):
+    """Indexed by a list of sample numbers, it returns their batch."""
 
-    def _data(self, number: int) -> h5py.Dataset:
-        if self._pid != os.getpid():  # HDF5 handles must not be used across a fork.
-            self._open, self._pid = OrderedDict(), os.getpid()
-        if number not in self._open:
-            if len(self._open) == _MAX_OPEN_FILES:
-                self._open.popitem(last=False)[1].file.close()
-            path, shape = self._files[number]
-            data = h5py.File(path, "r")["data"]
-            if data.shape != shape:
-                raise ValueError(f"{path} changed from {list(shape)} to {list(data.shape)} during the run. Restart it.")
-            self._open[number] = data
-        self._open.move_to_end(number)
-        return self._open[number]
+    def __init__(self, mixture: Mixture, use_vsl: bool, sinks: Sequence[Sinks]) -> None:
+        self._mixture = mixture
+        self._names = _ROWS if use_vsl else _ROWS[:3]
+        self._sinks = sinks
+        self._length = mixture.sources[0].sequence_length
+        path, shape = mixture.sources[0].first_file
+        if use_vsl and shape[1:2] != (5,):
+            raise ValueError(
+                f"use_vsl needs samples of five rows, but {path} holds data of shape {list(shape)}. "
+                "Turn it off, or prepare the data with use_vsl."
+            )
+        self._with_sinks(np.empty((3, 0, self._length), np.int32))
+
+    def __getitem__(self, indices: Sequence[int]) -> dict[str, Tensor] | Exception:
+        rows = np.zeros((len(self._names), len(indices), self._length), dtype=np.int32)
+        try:
+            for slot, index in enumerate(indices):
+                if index != PADDING:
+                    rows[:, slot] = self._mixture.sample(index)[: len(rows)]
+        except (ValueError, OSError) as error:
+            # Returned, because a DataLoader would bury the message in its worker's traceback.
+            return (ValueError if isinstance(error, ValueError) else OSError)(str(error))
+        return {name: torch.from_numpy(row) for name, row in zip(self._names, self._with_sinks(rows), strict=True)}
+
+    def _with_sinks(self, rows: np.ndarray) -> np.ndarray:
+        for token, count, start, truncate in self._sinks:
+            length = rows.shape[2]
+            if start > length:
+                raise ValueError(f"sink_token_start_pos is {start}, past the end of a sample of {length} tokens.")
+            sinks = np.broadcast_to(np.array([token, 0, token], np.int32)[:, None, None], (*rows.shape[:2], count))
+            rows = np.concatenate((rows[..., :start], sinks, rows[..., start:]), axis=2)
+            rows = np.ascontiguousarray(rows[..., : length if truncate else None])
+        return rows

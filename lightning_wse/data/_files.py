@@ -21,10 +21,15 @@ class TokenFile(NamedTuple):
     shape: tuple[int, ...]
 
 
-def scan(folders: Sequence[Path]) -> list[TokenFile]:
-    """Every `*.h5` directly inside the folders, in order of path, checked to be readable and of one layout."""
-    paths = sorted((path for folder in folders for path in _list(folder)), key=str)
-    files = [TokenFile(path, _read_shape(path)) for path in paths]
+def scan(folders: Sequence[Path], sort_files: bool) -> list[TokenFile]:
+    """Every `*.h5` directly inside the folders, checked to be readable and of one layout."""
+    paths = [path for folder in folders for path in _list(folder)]
+    files = [TokenFile(path, _read_shape(path)) for path in (sorted(paths, key=str) if sort_files else paths)]
+    check_alike(files)
+    return files
+
+
+def check_alike(files: Sequence[TokenFile]) -> None:
     for file in files:
         if file.shape[1:] != files[0].shape[1:]:
             raise ValueError(
@@ -32,7 +37,6 @@ def scan(folders: Sequence[Path]) -> list[TokenFile]:
                 f"{list(files[0].shape)}. Files that are read together may differ only in their first "
                 "dimension: move one of the two elsewhere."
             )
-    return files
 
 
 def unreadable(path: Path, error: OSError) -> OSError:

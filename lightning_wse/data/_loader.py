@@ -1,5 +1,6 @@
 """The loader that knows its place in the data."""
 
+import copy
 import itertools
 import warnings
 from collections.abc import Iterator, Mapping
@@ -10,15 +11,17 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from lightning_wse.data._dataset import TokenDataset
+from lightning_wse.data._dataset import PADDING, TokenDataset
+from lightning_wse.data._identity import Identity
 from lightning_wse.data._order import SampleOrder
 
 
 class _RankBatches:
     """This rank's share of one epoch's worth of batches, from `start` on."""
 
-    def __init__(self, order: SampleOrder) -> None:
+    def __init__(self, order: SampleOrder, pad_last: bool) -> None:
         self.order = order
+        self.pad_last = pad_last
         self.start = 0
 
     def __iter__(self) -> Iterator[list[int]]:
@@ -29,12 +32,13 @@ class _RankBatches:
         order = self.order
         if order.batch_size % ranks:
             raise ValueError(f"batch_size={order.batch_size} is global, and must be a multiple of the {ranks} ranks.")
-        if not order.drop_last and order.samples % ranks:
+        if not (order.drop_last or self.pad_last) and order.samples % ranks:
             raise ValueError(
                 f"The last batch has {order.samples % order.batch_size} samples, which {ranks} ranks "
-                "cannot share equally. Set drop_last to true."
+                "cannot share equally. Set drop_last or pad_last to true."
             )
         for batch in itertools.islice(order.batches(self.start), order.batches_per_epoch):
+            batch += [PADDING] * (order.batch_size - len(batch) if self.pad_last else 0)
             share = len(batch) // ranks
             yield batch[rank * share : (rank + 1) * share]
 
@@ -45,20 +49,36 @@ class BatchLoader:
     It wraps a DataLoader, because Lightning would rebuild a subclass around its own distributed sampler.
     """
 
-    def __init__(self, dataset: TokenDataset, order: SampleOrder, *, rewind: bool, **worker_options: Any) -> None:
+    def __init__(
+        self,
+        dataset: TokenDataset,
+        order: SampleOrder,
+        identity: Identity,
+        *,
+        pad_last: bool,
+        rewind: bool,
+        **worker_options: Any,
+    ) -> None:
+        self._dataset = dataset
         self._order = order
+        self._identity = identity
         self._rewind = rewind
+        self._worker_options = worker_options
         self._samples_streamed = 0
-        self._identity = {
-            "samples": order.samples,
-            "sequence_length": dataset.sequence_length,
-            "shuffle_seed": order.seed if order.shuffle else None,
-        }
-        self._batches = _RankBatches(order)
+        self._use(_RankBatches(order, pad_last))
+        self._twin: BatchLoader | None = None
+
+    def _use(self, batches: _RankBatches) -> None:
+        self._batches = batches
         # With its own generator, starting a pass draws nothing from the one that dropout uses.
         self._loader = DataLoader(
-            dataset, batch_size=None, sampler=self._batches, generator=torch.Generator(), **worker_options
+            self._dataset, batch_size=None, sampler=batches, generator=torch.Generator(), **self._worker_options
         )
+
+    @property
+    def batch_size(self) -> int:
+        """Over all ranks."""
+        return self._order.batch_size
 
     def __len__(self) -> int:
         return self._order.batches_per_epoch
@@ -68,27 +88,32 @@ class BatchLoader:
             self._samples_streamed = 0
         self._batches.start = self._samples_streamed
         for batch in self._loader:
+            if isinstance(batch, Exception):
+                raise batch
             # Counted on delivery, since workers read ahead.
             self._samples_streamed += self._order.size_at(self._samples_streamed)
             yield batch
 
+    def _from_the_start(self) -> Iterator[dict[str, Tensor]]:
+        """The batches from the first on, without end. The loader keeps its own place, even in the middle of a pass."""
+        if self._twin is None:
+            self._twin = copy.copy(self)
+            self._twin._use(copy.copy(self._batches))
+        self._twin._rewind, self._twin._samples_streamed = False, 0
+        return itertools.chain.from_iterable(itertools.repeat(self._twin))
+
     def state_dict(self) -> dict[str, Any]:
         # Global samples, which outlive a change of batch size or of the number of ranks.
-        return {"version": 1, "samples_streamed": self._samples_streamed, "dataset": dict(self._identity)}
+        return {"version": 1, "samples_streamed": self._samples_streamed, **self._identity.entries()}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        if state_dict.get("version", 1) != 1:
-            raise ValueError(
-                f"The checkpoint's data position has format version {state_dict['version']}, and this release reads "
-                "version 1. Upgrade lightning-wse."
-            )
-        saved = state_dict.get("dataset")
-        if saved == self._identity:
-            self._samples_streamed = state_dict["samples_streamed"]
-            return
-        self._samples_streamed = 0
-        warnings.warn(
-            f"The saved position is in other data ({saved}) than this ({self._identity}), "
-            "so reading starts at the beginning.",
-            stacklevel=2,
-        )
+        """Takes a state of its own, or the `dataloader` entry of a Model Zoo checkpoint."""
+        difference = self._identity.difference(state_dict)
+        self._samples_streamed = 0 if difference else int(state_dict["samples_streamed"])
+        if difference:
+            message = f"The saved position is in other data ({difference}), so reading starts at the beginning."
+            warnings.warn(message, stacklevel=2)
+
+    def _continues(self, state: Any) -> bool:
+        """Whether `load_state_dict` would carry on from ``state``."""
+        return not self._identity.difference(state)

@@ -15,6 +15,7 @@ class SampleOrder:
     shuffle: bool
     seed: int
     drop_last: bool
+    available: int | None = None  # The samples in the data, if `num_samples` gives an epoch another length.
 
     @property
     def batches_per_epoch(self) -> int:
@@ -35,8 +36,17 @@ class SampleOrder:
                 epoch, start = divmod(position, self.samples)
                 stop = min(start + size - len(batch), self.samples)
                 if self.shuffle and epoch != shuffled_epoch:
-                    generator = torch.Generator().manual_seed(self.seed + epoch)
-                    shuffled_epoch, permutation = epoch, torch.randperm(self.samples, generator=generator, device="cpu")
+                    shuffled_epoch, permutation = epoch, self._shuffled(epoch)
                 batch += permutation[start:stop].tolist() if self.shuffle else range(start, stop)
                 position += stop - start
             yield batch
+
+    def _shuffled(self, epoch: int) -> torch.Tensor:
+        generator = torch.Generator().manual_seed(self.seed + epoch)
+        available = self.available or self.samples
+        drawn = torch.randperm(available, generator=generator, device="cpu")
+        if self.samples <= available:
+            return drawn[: self.samples]
+        # Whole copies of the data and a random part of one more, all shuffled together.
+        copies = torch.arange(available, device="cpu").repeat((self.samples - 1) // available)
+        return torch.cat((copies, drawn))[torch.randperm(self.samples, generator=generator, device="cpu")]

@@ -1,58 +1,90 @@
 """Model Zoo's map-style reader of tokenized HDF5 files."""
 
-import os
-from pathlib import Path
+import warnings
 
-from lightning_wse.data._dataset import TokenDataset
-from lightning_wse.data._files import scan
+from lightning_wse.data._dataset import Mixture, TokenDataset
+from lightning_wse.data._files import check_alike, scan
+from lightning_wse.data._identity import Identity
 from lightning_wse.data._loader import BatchLoader
 from lightning_wse.data._order import SampleOrder
+from lightning_wse.data._settings import Folders, MixturePart, Transform, check_at_least, sinks_of, sources_of
+from lightning_wse.data._source import Source
+
+# Keys that Model Zoo's loaders accept, and that mean nothing here.
+IGNORED = frozenset({"bos_token_id", "fp16_type", "mixed_precision", "pad_token_id", "repeat", "use_worker_cache"})
 
 
 class GptHDF5MapDataProcessor:
     """Describes batches of `input_ids`, `attention_mask` and `labels`. No file is touched before `create_dataloader`.
 
     Args:
-        data_dir: A folder, or several. Every `*.h5` directly inside is read, in order of path.
+        data_dir: A folder, or several. Every `*.h5` directly inside is read. Give either this or `mixture`.
         batch_size: Samples in a batch, over all ranks.
+        mixture: Sources to draw from, each with `data_dir`, `weight` and optionally `data_subset`.
+        sort_files: Whether files are read in order of full path. If not, folder by folder as they are listed.
         max_sequence_length: Tokens in a sample. The corpus layout needs it; the sample layout has its own.
+        data_subset: The fractions of the samples to use, such as "0.0-0.5,0.75-1.0".
         shuffle: Whether each epoch has a random order.
-        shuffle_seed: Epoch e is shuffled with this seed plus e.
+        shuffle_seed: Epoch e is shuffled with this seed plus e. It also interleaves an unshuffled mixture.
+        num_samples: The length of an epoch. With `shuffle` it may exceed the data, which then repeats.
         drop_last: Whether an epoch's remainder opens the next epoch's first batch. If not, it is a short batch.
+        pad_last: Whether a short batch is filled up with samples whose loss mask is 0.
+        use_vsl: Whether batches also hold `attention_span` and `position_ids`, which keep packed documents apart.
+        data_transforms: Changes to each sample, in order. The one kind is `add_sink_tokens`.
+        vocab_size: If given, a token id or a label outside it is an error.
         num_workers: Processes that read ahead. They never change the order.
         prefetch_factor: Batches that each worker reads ahead.
         persistent_workers: Whether workers live on between epochs.
+        use_worker_cache: Only a Cerebras cluster has that cache, so true gives a warning.
     """
 
     def __init__(
         self,
         *,
-        data_dir: str | os.PathLike | list[str | os.PathLike],
+        data_dir: Folders | None = None,
         batch_size: int,
+        mixture: list[MixturePart] | None = None,
+        sort_files: bool = True,
         max_sequence_length: int | None = None,
+        data_subset: str | None = None,
         shuffle: bool = False,
         shuffle_seed: int = 0,
+        num_samples: int | None = None,
         drop_last: bool = True,
+        pad_last: bool = False,
+        use_vsl: bool = False,
+        data_transforms: list[Transform] | Transform | None = None,
+        vocab_size: int | None = None,
         num_workers: int = 0,
-        prefetch_factor: int = 10,
+        prefetch_factor: int | None = 10,
         persistent_workers: bool = True,
+        use_worker_cache: bool = False,
     ) -> None:
-        folders = [data_dir] if isinstance(data_dir, str | os.PathLike) else data_dir
-        if not folders:
-            raise ValueError("data_dir is an empty list. Name at least one folder of .h5 files.")
-        check_at_least(1, batch_size=batch_size, prefetch_factor=prefetch_factor)
+        self._sources = sources_of(data_dir, mixture, data_subset)
+        check_at_least(1, batch_size=batch_size)
         check_at_least(0, num_workers=num_workers, shuffle_seed=shuffle_seed)
-        if max_sequence_length is not None:
-            check_at_least(1, max_sequence_length=max_sequence_length)
-        self._folders = [Path(os.path.abspath(os.path.expanduser(folder))) for folder in folders]
+        optional = {"max_sequence_length": max_sequence_length, "num_samples": num_samples, "vocab_size": vocab_size}
+        optional["prefetch_factor"] = prefetch_factor if num_workers else None
+        check_at_least(1, **{name: value for name, value in optional.items() if value is not None})
+        self._sinks = sinks_of(data_transforms or [], vocab_size)
+        if self._sinks and use_vsl:
+            raise ValueError("data_transforms would shift the documents that use_vsl marks. Leave one of the two out.")
         self._batch_size = batch_size
+        self._sort_files = sort_files
         self._max_sequence_length = max_sequence_length
         self._shuffle = shuffle
         self._shuffle_seed = shuffle_seed
+        self._num_samples = num_samples
         self._drop_last = drop_last
-        self._num_workers = num_workers
-        self._prefetch_factor = prefetch_factor
-        self._persistent_workers = persistent_workers
+        self._pad_last = pad_last
+        self._use_vsl = use_vsl
+        self._vocab_size = vocab_size
+        self._use_worker_cache = use_worker_cache
+        self._worker_options = {
+            "num_workers": num_workers,
+            "prefetch_factor": optional["prefetch_factor"],
+            "persistent_workers": persistent_workers and num_workers > 0,
+        }
 
     def create_dataloader(self, *, rewind: bool = False) -> BatchLoader:
         """Checks every file and returns an iterable of batches, with `len`, `state_dict` and `load_state_dict`.
@@ -60,31 +92,40 @@ class GptHDF5MapDataProcessor:
         Args:
             rewind: Start every pass at the beginning, as evaluation needs. Otherwise each pass carries on.
         """
-        dataset = TokenDataset(scan(self._folders), self._max_sequence_length)
+        if self._use_worker_cache:
+            warnings.warn("use_worker_cache has no effect outside a Cerebras cluster.", stacklevel=2)
+        mixture = self._open()
         order = SampleOrder(
-            samples=len(dataset),
+            samples=self._num_samples or len(mixture),
             batch_size=self._batch_size,
             shuffle=self._shuffle,
             seed=self._shuffle_seed,
             drop_last=self._drop_last,
+            available=self._num_samples and len(mixture),
         )
-        if not order.batches_per_epoch:
-            remedy = "Lower batch_size, or set drop_last to false" if order.samples else "Add data"
+        folders = ", ".join(str(folder) for source in self._sources for folder in source.folders)
+        if order.samples > len(mixture) and not self._shuffle:
             raise ValueError(
-                f"{', '.join(map(str, self._folders))} holds {order.samples} samples of {dataset.sequence_length} "
-                f"tokens, too few for one batch of {self._batch_size}. {remedy}."
+                f"num_samples is {order.samples}, but {folders} holds {len(mixture)} samples. "
+                "Lower it, or set shuffle to true to repeat the data."
             )
-        return BatchLoader(
-            dataset,
-            order,
-            rewind=rewind,
-            num_workers=self._num_workers,
-            prefetch_factor=self._prefetch_factor if self._num_workers else None,
-            persistent_workers=self._persistent_workers and self._num_workers > 0,
-        )
+        if not order.batches_per_epoch:
+            raise ValueError(
+                f"An epoch of {folders} has {order.samples} samples of {mixture.sources[0].sequence_length} tokens, "
+                f"too few for one batch of {self._batch_size}. Lower batch_size, or set drop_last to false."
+            )
+        dataset = TokenDataset(mixture, self._use_vsl, self._sinks)
+        identity = Identity(self._sources, mixture, order, self._sort_files)
+        return BatchLoader(dataset, order, identity, pad_last=self._pad_last, rewind=rewind, **self._worker_options)
 
-
-def check_at_least(least: int, **values: object) -> None:
-    for name, value in values.items():
-        if isinstance(value, bool) or not isinstance(value, int) or value < least:
-            raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}.")
+    def _open(self) -> Mixture:
+        sources = []
+        for folders, subset, _ in self._sources:
+            source = Source(scan(folders, self._sort_files), subset, self._max_sequence_length, self._vocab_size)
+            if not len(source):
+                remedy = "Add data" if subset == ((0, 1),) else "Add data, or widen data_subset"
+                raise ValueError(f"data_dir {', '.join(map(str, folders))} gives 0 samples. {remedy}.")
+            sources.append(source)
+        check_alike([source.first_file for source in sources])
+        weights = [source.weight for source in self._sources]
+        return Mixture(sources, weights, None if self._shuffle else self._shuffle_seed)

@@ -8,7 +8,8 @@ import numpy as np
 
 from lightning_wse.data._data_module import HDF5DataModule
 from lightning_wse.data._files import FORMAT_VERSION, VERSION_ATTRIBUTE, write_samples
-from lightning_wse.data._processor import GptHDF5MapDataProcessor, check_at_least
+from lightning_wse.data._processor import GptHDF5MapDataProcessor
+from lightning_wse.data._settings import check_at_least
 
 _PARAGRAPHS_IN_A_RUN = 10
 _VALIDATION_EVERY = 10
@@ -38,6 +39,18 @@ class PydocDataModule(HDF5DataModule):
         super().__init__(train=train, val=held_out, test=held_out, predict=held_out)
         self._root = root
         self._length = max_sequence_length
+        self._batch_size = batch_size
+
+    def check(self, stage: str) -> None:
+        # From the text, since the files may be missing, or be those of a phase with another length.
+        texts = _split_text()
+        for split in self._splits(stage):
+            count = len(_samples(texts.get(split, texts["val"]), self._length))
+            if count < self._batch_size:
+                raise ValueError(
+                    f"The {split} text has {count} samples of {self._length} bytes, too few for one batch of "
+                    f"{self._batch_size}. Lower batch_size or max_sequence_length."
+                )
 
     def prepare_data(self) -> None:
         for split, text in _split_text().items():
