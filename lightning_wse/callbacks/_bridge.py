@@ -49,7 +49,7 @@ def for_either_trainer(callback: Callback, name: str, method: Callable[..., Any]
     if name == "on_validation_start" and not any(
         overrides(each, opening) for each in (callback, *_globals.registered.values()) for opening in _OPEN_A_VALIDATION
     ):
-        # By this WSEStrategy sees that nothing changes the model for a validation, so a signal need not wait for its end.
+        # This tells WSEStrategy that the model stays as it is, so a signal need not wait for the validation to end.
         vars(hook)["__func__"] = getattr(method, "__func__", None)
     return hook
 

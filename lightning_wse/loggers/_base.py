@@ -33,7 +33,7 @@ class Logger(LightningLogger):
         """Records numbers, tensors of any shape or text, by tag."""
 
     @property
-    def name(self) -> str | None:
+    def name(self) -> Any:
         return vars(self).get("name", "")
 
     @name.setter
@@ -42,7 +42,7 @@ class Logger(LightningLogger):
         vars(self)["name"] = value
 
     @property
-    def version(self) -> int | str | None:
+    def version(self) -> Any:
         return ""
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
