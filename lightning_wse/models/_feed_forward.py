@@ -1,12 +1,14 @@
 """The feed-forward network of a transformer block."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_wse.models._initializers import Initializer
+from lightning_wse.models._checks import check_choice, check_rates, check_sizes
+from lightning_wse.models._initializers import InitializerLike, parse_initializer
 from lightning_wse.models._weights import linear
 
 
@@ -30,7 +32,15 @@ NONLINEARITIES: dict[str, Callable[[Tensor], Tensor]] = {
     "quick_gelu": _quick_gelu,
     "relu": F.relu,
     "silu": F.silu,
+    "swish": F.silu,
     "squared_relu": _squared_relu,
+    "relu6": F.relu6,
+    "leaky_relu": F.leaky_relu,
+    "elu": F.elu,
+    "mish": F.mish,
+    "tanh": torch.tanh,
+    "sigmoid": torch.sigmoid,
+    "linear": _identity,
     **_GATED,
 }
 
@@ -38,37 +48,62 @@ NONLINEARITIES: dict[str, Callable[[Tensor], Tensor]] = {
 class FeedForwardLayer(nn.Module):
     """A linear layer and its nonlinearity. A gated one activates a second linear layer and multiplies the two."""
 
-    def __init__(
-        self, in_features: int, out_features: int, *, nonlinearity: str | None, bias: bool, initializer: Initializer
-    ) -> None:
+    def __init__(self, make_linear: Callable[[], nn.Module], nonlinearity: str | None, dropout: float = 0.0) -> None:
         super().__init__()
-        branch = partial(linear, in_features, out_features, bias=bias, initializer=initializer)
         self.activation = _identity if nonlinearity is None else NONLINEARITIES[nonlinearity]
-        self.linear_layer = branch()
-        self.linear_layer_for_glu = branch() if nonlinearity in _GATED else None
+        self.dropout_rate = dropout
+        self.linear_layer = make_linear()
+        self.linear_layer_for_glu = make_linear() if nonlinearity in _GATED else None
 
-    def forward(self, x: Tensor) -> Tensor:
-        if self.linear_layer_for_glu is None:
-            return self.activation(self.linear_layer(x))
-        return self.linear_layer(x) * self.activation(self.linear_layer_for_glu(x))
+    def forward(self, *inputs: object) -> Tensor:
+        x = self.linear_layer(*inputs)
+        gate = self.linear_layer_for_glu
+        x = self.activation(x) if gate is None else x * self.activation(gate(*inputs))
+        return F.dropout(x, self.dropout_rate, self.training) if self.dropout_rate else x
 
 
 class FeedForwardNetwork(nn.Module):
+    """Linear layers in a row, each with its activation and dropout.
+
+    Args:
+        input_unit: Width of the input.
+        layers_units: Width after each layer.
+        layers_activation: For each layer a name such as `gelu` or the gated `swiglu`, or None.
+        layers_dropout_rates: For each layer a rate, or None.
+        use_bias: Whether the layers have biases.
+        kernel_initializer: For the weights.
+        output_layer_initializer: For the last layer's weight instead.
+    """
+
     def __init__(
         self,
+        input_unit: int,
+        layers_units: Sequence[int],
+        layers_activation: Sequence[str | None] | None = None,
+        layers_dropout_rates: Sequence[float | None] | None = None,
+        use_bias: bool = False,
         *,
-        hidden_size: int,
-        filter_size: int,
-        nonlinearity: str,
-        bias: bool,
-        initializer: Initializer,
-        output_initializer: Initializer,
+        kernel_initializer: InitializerLike = "xavier_uniform",
+        output_layer_initializer: InitializerLike | None = None,
     ) -> None:
         super().__init__()
-        self.ffn = nn.Sequential(
-            FeedForwardLayer(hidden_size, filter_size, nonlinearity=nonlinearity, bias=bias, initializer=initializer),
-            FeedForwardLayer(filter_size, hidden_size, nonlinearity=None, bias=bias, initializer=output_initializer),
-        )
+        depth = len(layers_units)
+        activations, rates = layers_activation or [None] * depth, layers_dropout_rates or [None] * depth
+        if not depth == len(activations) == len(rates):
+            raise ValueError(
+                f"layers_activation and layers_dropout_rates need an item for each of {depth} layers_units."
+            )
+        for units, activation, rate in zip(layers_units, activations, rates, strict=True):
+            check_sizes(input_unit=input_unit, layers_units=units)
+            check_choice("An item of layers_activation", activation, [*NONLINEARITIES, None])
+            check_rates(layers_dropout_rates=rate or 0.0)
+        fill = parse_initializer("kernel_initializer", kernel_initializer)
+        fills = [fill] * (depth - 1) + [parse_initializer("output_layer_initializer", output_layer_initializer or fill)]
+        widths = [input_unit, *layers_units]
+        self.ffn = nn.Sequential()
+        for index in range(depth):
+            make = partial(linear, widths[index], widths[index + 1], bias=use_bias, initializer=fills[index])
+            self.ffn.append(FeedForwardLayer(make, activations[index], rates[index] or 0.0))
 
     def forward(self, x: Tensor) -> Tensor:
         return self.ffn(x)

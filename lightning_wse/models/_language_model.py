@@ -1,6 +1,9 @@
 """The LightningModule that trains a decoder."""
 
+import contextlib
+import dataclasses
 from collections.abc import Callable, Iterable, Mapping
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -10,82 +13,134 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from lightning_wse.models._perplexity import Perplexity, perplexity
-from lightning_wse.models._sequential_decoder import SequentialDecoder
+from lightning_wse import _summaries
+from lightning_wse.models._decoder import Decoder, ParallelDecoder, SequentialDecoder
+from lightning_wse.models._loss import ratio
+from lightning_wse.models._metrics import EvalMetrics
+from lightning_wse.models._moe import MoEConfig
+from lightning_wse.models._parametrization import lr_adjustment_groups
+from lightning_wse.optim._base import RATE_FACTOR
+from lightning_wse.optim._build import build_schedulers
 
 
 class LanguageModel(LightningModule):
-    """Trains a `SequentialDecoder`, which is built from the remaining arguments and kept as `model`.
+    """Trains a decoder, which is built from the remaining arguments and kept as `model`.
 
     Args:
         optimizer: Makes the optimizer from the parameters.
         lr_scheduler: Makes a scheduler from the optimizer. It advances after every optimizer step.
+        parallel_blocks: Builds a `ParallelDecoder`, with its defaults, instead of a `SequentialDecoder`.
     """
+
+    model: Decoder
 
     def __init__(
         self,
         *,
         optimizer: Callable[[Iterable], Optimizer] = torch.optim.AdamW,
         lr_scheduler: Callable[[Optimizer], LRScheduler] | None = None,
+        parallel_blocks: bool = False,
         **decoder: Any,
     ) -> None:
         super().__init__()
-        # A callable among the hyperparameters would be pickled into every checkpoint.
+        # An object or a callable among the hyperparameters would be pickled into every checkpoint.
+        _plain_moe(decoder)
         self.save_hyperparameters(ignore=["optimizer", "lr_scheduler"])
-        self.model = SequentialDecoder(**decoder)
+        if parallel_blocks:
+            self.model = ParallelDecoder(**decoder)
+        else:
+            self.model = SequentialDecoder(**decoder)
         self._make_optimizer = optimizer
         self._make_scheduler = lr_scheduler
-        # By logged name. Not submodules, whose sums a 16-bit model would round.
-        self._perplexities: dict[str, Perplexity] = {}
+        self._metrics: dict[int | None, EvalMetrics | None] = {}  # By loader.
 
     def forward(self, batch: Mapping[str, Tensor]) -> Tensor:
         return self.model(batch)
 
+    def setup(self, stage: str) -> None:
+        self.model.new_metrics()  # So that a wrong `token_bytes` file fails before any training.
+
     def training_step(self, batch: Mapping[str, Tensor], batch_idx: int) -> Tensor:
-        loss, token_losses = self.model(batch, output_token_losses=True)
+        with self._logging_summaries(""):
+            loss, token_losses = self.model(batch, output_token_losses=True)
         self.log("train_loss", loss, prog_bar=True)
-        self.log("train_perplexity", perplexity(token_losses.detach().sum(), batch["attention_mask"].count_nonzero()))
+        self.log("train_perplexity", ratio(token_losses.detach().sum(), batch["attention_mask"].count_nonzero()).exp())
         return loss
 
     def validation_step(self, batch: Mapping[str, Tensor], batch_idx: int, dataloader_idx: int | None = None) -> Tensor:
-        return self._evaluate("val", batch, dataloader_idx)
+        return self._evaluate("val_", batch, dataloader_idx)
 
     def test_step(self, batch: Mapping[str, Tensor], batch_idx: int, dataloader_idx: int | None = None) -> Tensor:
-        return self._evaluate("test", batch, dataloader_idx)
+        return self._evaluate("test_", batch, dataloader_idx)
 
     def predict_step(self, batch: Mapping[str, Tensor], batch_idx: int, dataloader_idx: int = 0) -> Tensor:
         """The likeliest next token at each position. Lightning keeps every prediction, and logits would not fit."""
-        return self.model.logits(batch["input_ids"]).argmax(dim=-1)
+        span, positions = batch.get("attention_span"), batch.get("position_ids")
+        return self.model.logits(batch["input_ids"], attention_span=span, position_ids=positions).argmax(dim=-1)
 
     def on_validation_epoch_start(self) -> None:
-        self._perplexities.clear()
+        self._metrics.clear()
 
     def on_validation_epoch_end(self) -> None:
-        self._log_perplexities()
+        self._log_metrics("val_")
 
     def on_test_epoch_start(self) -> None:
-        self._perplexities.clear()
+        self._metrics.clear()
 
     def on_test_epoch_end(self) -> None:
-        self._log_perplexities()
+        self._log_metrics("test_")
+
+    def lr_adjustment_groups(self) -> dict[str, tuple[list[str], float]]:
+        """For each group, globs on parameter names and a factor on the learning rate."""
+        return lr_adjustment_groups(self.model.config)
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
-        optimizer = self._make_optimizer(self.parameters())
+        groups = self._groups_by_rate()
+        optimizer = self._make_optimizer(groups or self.parameters())
         if self._make_scheduler is None:
+            for group in optimizer.param_groups if groups else ():
+                group["lr"] = group["lr"] * group[RATE_FACTOR]
             return optimizer
-        scheduler = self._make_scheduler(optimizer)
+        [scheduler] = build_schedulers(optimizer, self._make_scheduler) if groups else [self._make_scheduler(optimizer)]
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
-    def _evaluate(self, stage: str, batch: Mapping[str, Tensor], dataloader_idx: int | None) -> Tensor:
-        loss, token_losses = self.model(batch, output_token_losses=True)
-        self.log(f"{stage}_loss", loss, prog_bar=True, batch_size=len(token_losses), sync_dist=True)
-        # Lightning passes an index only when there are several loaders, and then marks the loss like this.
-        name = f"{stage}_perplexity" + ("" if dataloader_idx is None else f"/dataloader_idx_{dataloader_idx}")
-        if name not in self._perplexities:
-            self._perplexities[name] = Perplexity().to(token_losses.device)
-        self._perplexities[name].update(token_losses, batch["attention_mask"])
+    def _groups_by_rate(self) -> list[dict[str, Any]]:
+        """The optimizer's groups under muP, or none if all parameters learn at one rate."""
+        rules = [(glob, by) for globs, by in self.lr_adjustment_groups().values() for glob in globs if by != 1]
+        groups: dict[float, list[Tensor]] = {}
+        for name, parameter in self.named_parameters() if rules else ():
+            groups.setdefault(next((by for glob, by in rules if fnmatchcase(name, glob)), 1.0), []).append(parameter)
+        return [{"params": parameters, RATE_FACTOR: by} for by, parameters in groups.items()]
+
+    def _evaluate(self, prefix: str, batch: Mapping[str, Tensor], dataloader_idx: int | None) -> Tensor:
+        if dataloader_idx not in self._metrics:
+            self._metrics[dataloader_idx] = self.model.new_metrics()
+        with self._logging_summaries(prefix, batch, sync_dist=True):
+            loss = self.model(batch, metrics=self._metrics[dataloader_idx])
+        self.log(f"{prefix}loss", loss, prog_bar=True, batch_size=len(batch["labels"]), sync_dist=True)
         return loss
 
-    def _log_perplexities(self) -> None:
-        for name, metric in self._perplexities.items():
-            self.log(name, metric.compute(), sync_dist=True, add_dataloader_idx=False)
+    def _log_metrics(self, prefix: str) -> None:
+        for index, metrics in self._metrics.items():
+            # Lightning passes an index only when there are several loaders, and then marks the loss like this.
+            suffix = "" if index is None else f"/dataloader_idx_{index}"
+            for name, metric in metrics.named(prefix).items() if metrics else ():
+                self.log(name + suffix, metric.compute(), sync_dist=True, add_dataloader_idx=False)
+
+    def _logging_summaries(
+        self, prefix: str, batch: Mapping[str, Tensor] | None = None, sync_dist: bool = False
+    ) -> contextlib.AbstractContextManager[None]:
+        """The routers' statistics go to Lightning's loggers, unless something else is collecting them."""
+        if self.model.config.moe is None or _summaries.wanted():
+            return contextlib.nullcontext()
+
+        def log(name: str, value: Tensor) -> None:
+            size = None if batch is None else len(batch["labels"])
+            self.log(prefix + name, value.float().mean(), batch_size=size, sync_dist=sync_dist)
+
+        return _summaries.collecting(log)
+
+
+def _plain_moe(keys: dict[str, Any]) -> None:
+    if isinstance(keys.get("moe"), MoEConfig):
+        keys["moe"] = dataclasses.asdict(keys["moe"])

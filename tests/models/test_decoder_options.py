@@ -171,8 +171,8 @@ def test_bad_batches(batch):
         decoder()({"input_ids": batch["input_ids"]})
     with pytest.raises(ValueError, match="share one shape"):
         decoder()({**batch, "attention_mask": torch.ones(10)})
-    with pytest.raises(ValueError, match="attention_span"):
-        decoder()({**batch, "attention_span": batch["labels"]})
+    with pytest.raises(ValueError, match="cannot be used with packed rows"):
+        decoder(attention_sliding_window_length=4)({**batch, "attention_span": batch["labels"]})
 
 
 @pytest.mark.parametrize("setting", [{"rotary_dim": 4}, {"rope_theta": 500.0}])

@@ -1,0 +1,237 @@
+"""The decoder of every family, from GPT-2 to Mixtral."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_wse.models._attention import MultiheadAttention, softcap
+from lightning_wse.models._config import DecoderConfig, ParallelConfig
+from lightning_wse.models._embedding import EmbeddingLayer, check_length
+from lightning_wse.models._feed_forward import FeedForwardNetwork
+from lightning_wse.models._initializers import Initializer
+from lightning_wse.models._loss import check_batch, masked_cross_entropy, ratio
+from lightning_wse.models._masks import create_attention_mask
+from lightning_wse.models._metrics import EvalMetrics, TokenBytes
+from lightning_wse.models._moe import SparseMoEBlock
+from lightning_wse.models._norms import get_norm
+from lightning_wse.models._parametrization import DecoderInitializers, decoder_initializers
+from lightning_wse.models._positions import AlibiPositionEmbeddingLayer, RelativePositionEmbeddingLayer
+from lightning_wse.models._resolution import resolve
+from lightning_wse.models._rotary import RotaryPositionEmbeddingHelper
+from lightning_wse.models._routing import Routing
+from lightning_wse.models._transformer import TransformerDecoder, TransformerDecoderLayer
+from lightning_wse.models._weights import linear, tied_linear
+
+
+class Decoder(nn.Module):
+    """A causal transformer that takes a batch and returns its loss. `config` holds its arguments."""
+
+    def __init__(self, config: DecoderConfig) -> None:
+        super().__init__()
+        # Every argument is checked before the first large weight is made, which can take minutes.
+        self.config = config = resolve(config)
+        self._token_bytes = TokenBytes(config.token_bytes, config.vocab_size)
+        fills = decoder_initializers(config)
+        norm = partial(get_norm(config.norm_type), config.hidden_size, eps=config.layer_norm_epsilon)
+        positions = config.position_embedding_type
+
+        # Model Zoo's order of registration, by which its checkpoints number optimizer state.
+        self.embedding_layer = EmbeddingLayer(
+            config.vocab_size,
+            config.hidden_size,
+            max_position_embeddings=config.max_position_embeddings,
+            position_embedding_type=positions if positions in ("learned", "fixed") else None,
+            position_embed_helper=_position_helper(config, fills.tables),
+            initializer=fills.tables,
+        )
+        self.embedding_ln_f = norm() if config.embedding_layer_norm else nn.Identity()
+        self.drop_embd = nn.Dropout(config.embedding_dropout_rate or 0.0)
+        self.ln_f = norm()
+        self.transformer_decoder = TransformerDecoder(
+            partial(_block, config, fills), config.num_hidden_layers, self.ln_f
+        )
+        self.lm_head = (
+            tied_linear(self.embedding_layer.word_embeddings, bias=config.use_bias_in_output)
+            if config.share_embedding_weights
+            else linear(config.hidden_size, config.vocab_size, bias=config.use_bias_in_output, initializer=fills.head)
+        )
+
+    def forward(
+        self,
+        batch: Mapping[str, Tensor],
+        *,
+        output_token_losses: bool = False,
+        num_tokens: Tensor | None = None,
+        metrics: EvalMetrics | None = None,
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """The loss of a batch.
+
+        Args:
+            batch: `input_ids`, `labels` (already shifted) and `attention_mask`, each `[batch, sequence]`.
+                The mask weights the loss, and never hides a token from attention. Packed rows also have
+                `attention_span` and `position_ids`.
+            output_token_losses: Also return each token's cross-entropy times its mask.
+            num_tokens: Replaces the sum of the mask as the divisor, under `loss_scaling="num_tokens"`.
+            metrics: From `new_metrics`, to be updated with this batch.
+        """
+        config = self.config
+        check_batch(batch, config.vocab_size)
+        input_ids, labels, mask = batch["input_ids"], batch["labels"], batch["attention_mask"]
+        routing = Routing(input_ids, mask) if config.moe else None
+        logits = self._logits(input_ids, batch.get("attention_span"), batch.get("position_ids"), routing)
+        token_losses = masked_cross_entropy(logits, labels, mask)
+        if config.loss_scaling == "batch_size":
+            loss = token_losses.sum() * (config.loss_weight / len(labels))
+        else:
+            count = mask.sum(dtype=token_losses.dtype) if num_tokens is None else torch.as_tensor(num_tokens)
+            loss = ratio(token_losses.sum(), count.to(token_losses))
+        if config.moe and routing and self.training:
+            loss = loss + routing.load_balancing_loss(config.moe.load_balancing_loss_coef or 0.0)
+        if metrics is not None:
+            metrics.update(logits.detach(), token_losses.detach(), labels, mask)
+        return (loss, token_losses) if output_token_losses else loss
+
+    def logits(
+        self, input_ids: Tensor, *, attention_span: Tensor | None = None, position_ids: Tensor | None = None
+    ) -> Tensor:
+        """Next-token scores, `[batch, sequence, vocab_size]`, for ids of shape `[batch, sequence]`."""
+        return self._logits(input_ids, attention_span, position_ids, None)
+
+    def new_metrics(self) -> EvalMetrics | None:
+        """Empty metrics for `forward` to update, or None without `compute_eval_metrics`."""
+        return EvalMetrics(self._token_bytes.lengths) if self.config.compute_eval_metrics else None
+
+    def _logits(
+        self, input_ids: Tensor, span: Tensor | None, position_ids: Tensor | None, routing: Routing | None
+    ) -> Tensor:
+        config = self.config
+        if input_ids.ndim != 2:
+            raise ValueError(f"input_ids must have the shape [batch, sequence], not {list(input_ids.shape)}.")
+        x = self.embedding_ln_f(self.embedding_layer(input_ids, position_ids))
+        if config.embeddings_scale != 1:
+            x = x * config.embeddings_scale
+        # Distances within a document do not depend on where it starts, so packed rows need no other positions.
+        positions = torch.arange(input_ids.shape[1], device=x.device)
+        helper, rotation, bias = self.embedding_layer.position_embed_helper, None, None
+        if isinstance(helper, RotaryPositionEmbeddingHelper):
+            check_length(len(positions), config.max_position_embeddings)
+            rotation = helper(positions)
+        elif helper is not None:
+            bias = helper(positions, positions)
+        x = self.transformer_decoder(
+            self.drop_embd(x),
+            tgt_mask=self._masks(positions, span, bias, _compute_type(x)),
+            rotation=rotation,
+            routing=routing or (Routing(input_ids) if config.moe else None),
+        )
+        logits = self.lm_head(x)
+        if config.logits_scale != 1:
+            logits = logits * config.logits_scale
+        return logits if config.final_logit_softcapping is None else softcap(logits, config.final_logit_softcapping)
+
+    def _masks(
+        self, positions: Tensor, span: Tensor | None, bias: Tensor | None, dtype: torch.dtype
+    ) -> list[Tensor | None]:
+        """Each block's mask, or None where it is plainly causal. Blocks share them."""
+        config = self.config
+        window, sinks = config.attention_sliding_window_length, config.attention_sink_tokens or 0
+        if window is not None and span is not None:
+            raise ValueError("attention_sliding_window_length cannot be used with packed rows (attention_span).")
+        make = partial(create_attention_mask, positions, attention_span=span, bias=bias, dtype=dtype)
+        windowed = None
+        if window is not None and window + sinks < len(positions):
+            windowed = make(sliding_window_length=window, sink_tokens=sinks)
+            if not config.sliding_window_every_other_decoder_layer:
+                return [windowed] * config.num_hidden_layers
+        whole = None if span is None and bias is None else make()
+        return [windowed if index % 2 and windowed is not None else whole for index in range(config.num_hidden_layers)]
+
+
+class SequentialDecoder(Decoder):
+    """Each block runs attention, then feed-forward. Arguments, defaults and state-dict names are Model Zoo 2.4's."""
+
+    def __init__(self, **keys: Any) -> None:
+        super().__init__(DecoderConfig(**keys))
+
+
+class ParallelDecoder(Decoder):
+    """Each block runs attention and feed-forward on the same input, as in GPT-J, GPT-NeoX and Falcon."""
+
+    def __init__(self, **keys: Any) -> None:
+        super().__init__(ParallelConfig(**keys))
+
+
+def _compute_type(x: Tensor) -> torch.dtype:
+    """Of the queries. A mask of another type would be cast, and kept for backward, once for each block."""
+    autocast = not x.is_meta and x.dtype != torch.float64 and torch.is_autocast_enabled(x.device.type)
+    return torch.get_autocast_dtype(x.device.type) if autocast else x.dtype
+
+
+def _position_helper(config: DecoderConfig, fill: Initializer) -> nn.Module | None:
+    if config.position_embedding_type == "rotary":
+        return RotaryPositionEmbeddingHelper(
+            config.max_position_embeddings,
+            config.rotary_dim or 0,
+            rope_theta=config.rope_theta,
+            pos_scaling_factor=config.pos_scaling_factor,
+            pos_scaling_type=config.pos_scaling_type,
+            pos_scaling_extra_args=config.pos_scaling_extra_args,
+        )
+    if config.position_embedding_type == "alibi":
+        return AlibiPositionEmbeddingLayer(
+            config.num_heads,
+            alibi_trainable_slopes=config.alibi_trainable_slopes,
+            scaling_factor=config.pos_scaling_factor,
+        )
+    if config.position_embedding_type == "relative":
+        return RelativePositionEmbeddingLayer(
+            config.num_heads, num_relative_attention_buckets=config.num_relative_attention_buckets, initializer=fill
+        )
+    return None
+
+
+def _block(config: DecoderConfig, fills: DecoderInitializers, index: int) -> TransformerDecoderLayer:
+    attention = MultiheadAttention(
+        config.hidden_size,
+        config.num_heads,
+        config.attention_inner_dim,
+        config.attention_dropout_rate or 0.0,
+        num_kv_groups=(config.extra_attention_params or {})["num_kv_groups"],
+        use_projection_bias=config.use_projection_bias_in_attention,
+        use_ffn_bias=config.use_ffn_bias_in_attention,
+        attention_type=config.attention_type,
+        scale_qk_dot_by_d=bool(config.scale_qk_dot_by_d),
+        attention_logits_alpha=config.attention_logits_alpha / (index + 1 if config.scale_qk_dot_by_layer_idx else 1),
+        logit_softcapping=config.attention_logit_softcapping,
+        softmax_dtype_fp32=config.attention_softmax_fp32,
+        clip_qkv=config.clip_qkv,
+        attention_initializer=fills.qkv,
+        output_layer_initializer=fills.attention_output,
+    )
+    hidden, inner = config.hidden_size, config.filter_size
+    make_ffn: Callable[..., nn.Module]
+    if config.moe:
+        moe = dataclasses.replace(config.moe, gate_initializer=fills.router)
+        make_ffn = partial(SparseMoEBlock, hidden, inner, moe, config.nonlinearity)
+    else:
+        make_ffn = partial(FeedForwardNetwork, hidden, [inner, hidden], [config.nonlinearity, None])
+    return TransformerDecoderLayer(
+        hidden,
+        config.num_heads,
+        dropout=config.dropout_rate,
+        norm_type=config.norm_type,
+        layer_norm_eps=config.layer_norm_epsilon,
+        norm_first=True,
+        norm_first_sandwich=config.norm_first_sandwich,
+        add_cross_attention=False,
+        parallel=config.parallel,
+        use_untied_layer_norm=config.use_untied_layer_norm,
+        self_attn=attention,
+        ffn=make_ffn(
+            use_bias=config.use_ffn_bias, kernel_initializer=fills.ffn_input, output_layer_initializer=fills.ffn_output
+        ),
+    )
