@@ -263,7 +263,7 @@ class Bridge:
 def _announce(view: PlainView) -> None:
     notices = [notice for each in view.get_callbacks(Callback) for notice in getattr(each, "notices", list)()]
     if notices and view._is_global_zero:
-        view.logger.info("These settings have no effect here: %s.", ", ".join(dict.fromkeys(notices)))
+        view.logger.info("These settings have no effect here: %s.", "; ".join(dict.fromkeys(notices)))
 
 
 def _carefully(work: Callable[..., Any], *args: Any) -> None:

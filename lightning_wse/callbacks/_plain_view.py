@@ -69,19 +69,19 @@ class PlainView(TrainerView):
         self.losses: list[Tensor] = []
 
     @property
-    def model(self) -> "pl.LightningModule":  # type: ignore[override]
+    def model(self) -> "pl.LightningModule":
         return self.lightning.lightning_module
 
     @property
-    def optimizer(self) -> torch.optim.Optimizer | None:  # type: ignore[override]
+    def optimizer(self) -> torch.optim.Optimizer | None:
         return next(iter(self.lightning.optimizers), None)
 
     @property
-    def schedulers(self) -> list[Any]:  # type: ignore[override]
+    def schedulers(self) -> list[Any]:
         return [config.scheduler for config in self.lightning.lr_scheduler_configs]
 
     @property
-    def loggers(self) -> Sequence[Any]:  # type: ignore[override]
+    def loggers(self) -> Sequence[Any]:
         return self.lightning.loggers
 
     @property
@@ -184,7 +184,7 @@ class PlainView(TrainerView):
     def _is_global_zero(self) -> bool:
         return self.lightning.is_global_zero
 
-    def _write_checkpoint(self, state: dict[str, Any], path: Path) -> None:
+    def _write_checkpoint(self, state: dict[str, Any], path: str | Path) -> None:
         strategy = self.lightning.strategy
         # Through the class, since the bridge has put its hooks around the instance's method.
         type(strategy).save_checkpoint(strategy, state, path)

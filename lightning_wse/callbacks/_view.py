@@ -103,7 +103,7 @@ class TrainerView(abc.ABC):
         """The Model Zoo file that this run came from, if any."""
         return None
 
-    def _write_checkpoint(self, state: dict[str, Any], path: Path) -> None:
+    def _write_checkpoint(self, state: dict[str, Any], path: str | Path) -> None:
         """Writes ``state`` as it is, without any hook. Every rank calls it."""
         raise NotImplementedError(f"{type(self).__name__} cannot write checkpoints.")
 

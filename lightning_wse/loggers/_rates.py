@@ -26,7 +26,7 @@ class Meter:
     steps: int = 0
     seconds: float = 0.0
     rate: float = 0.0
-    _since: float = dataclasses.field(default_factory=time.perf_counter)
+    _since: float = dataclasses.field(default_factory=lambda: time.perf_counter())
 
     def resume(self) -> None:
         """Leaves out the time since the last batch."""

@@ -38,3 +38,17 @@ def validation_loaders(trainer: "pl.Trainer") -> list[Any]:
 def offer_to_monitors(trainer: "pl.Trainer", values: dict[str, Tensor]) -> None:
     """Adds to `callback_metrics`. Reading that property may compute metrics across ranks."""
     trainer._logger_connector._callback_metrics.update(values)
+
+
+def rewind_epoch(fit_loop: dict[str, Any]) -> None:
+    """Edits a saved loop, so that an unfinished epoch starts again from its first batch. The step counts stay."""
+    fit_loop["state_dict"].pop("combined_loader", None)
+    batches = fit_loop["epoch_loop.batch_progress"]
+    if batches["is_last_batch"]:
+        return
+    # Saved at the end of a batch. Lightning would count that batch on restarting, as the new epoch's first.
+    fit_loop["epoch_loop.state_dict"]["_batches_that_stepped"] += (
+        batches["total"]["processed"] - batches["total"]["completed"]
+    )
+    batches["total"] = dict.fromkeys(batches["total"], batches["total"]["processed"])
+    batches["current"] = dict.fromkeys(batches["current"], 0)
