@@ -4,7 +4,9 @@ from lightning_wse.callbacks import _bridge  # noqa: F401  It starts to watch fo
 from lightning_wse.callbacks._base import Callback, ValidationCallback
 from lightning_wse.callbacks._check_loss import CheckLoss
 from lightning_wse.callbacks._compute_norm import ComputeNorm
+from lightning_wse.callbacks._count_params import CountParams
 from lightning_wse.callbacks._debug_args_path import DebugArgsPath
+from lightning_wse.callbacks._dump_activations import DumpActivations
 from lightning_wse.callbacks._dump_available_tensor_names import DumpAvailableTensorNames
 from lightning_wse.callbacks._email_notification import EmailNotification
 from lightning_wse.callbacks._flags import GlobalFlags, ScopedTrainFlags, ScopedValidateFlags
@@ -12,32 +14,46 @@ from lightning_wse.callbacks._globals import register_global_callback
 from lightning_wse.callbacks._hf_cache_dir import HFCacheDir
 from lightning_wse.callbacks._keep_n_checkpoints import KeepNCheckpoints
 from lightning_wse.callbacks._load_checkpoint_states import LoadCheckpointStates
+from lightning_wse.callbacks._log_input_summaries import LogInputSummaries
 from lightning_wse.callbacks._log_optimizer_param_group import LogOptimizerParamGroup
+from lightning_wse.callbacks._lora import Lora
 from lightning_wse.callbacks._model_eval_metrics import ModelEvalMetrics
 from lightning_wse.callbacks._model_zoo_params_metadata import ModelZooParamsMetadata
+from lightning_wse.callbacks._norm_tensor_listener import NormTensorListener
+from lightning_wse.callbacks._op_profiler import OpProfiler
 from lightning_wse.callbacks._rate_profiler import RateProfiler
 from lightning_wse.callbacks._save_checkpoint_state import SaveCheckpointState
 from lightning_wse.callbacks._save_performance_data import SavePerformanceData
+from lightning_wse.callbacks._selective_grad import SelectiveGrad
+from lightning_wse.callbacks._summary_tensor_listener import SummaryTensorListener
 
 __all__ = [
     "Callback",
     "CheckLoss",
     "ComputeNorm",
+    "CountParams",
     "DebugArgsPath",
+    "DumpActivations",
     "DumpAvailableTensorNames",
     "EmailNotification",
     "GlobalFlags",
     "HFCacheDir",
     "KeepNCheckpoints",
     "LoadCheckpointStates",
+    "LogInputSummaries",
     "LogOptimizerParamGroup",
+    "Lora",
     "ModelEvalMetrics",
     "ModelZooParamsMetadata",
+    "NormTensorListener",
+    "OpProfiler",
     "RateProfiler",
     "SaveCheckpointState",
     "SavePerformanceData",
     "ScopedTrainFlags",
     "ScopedValidateFlags",
+    "SelectiveGrad",
+    "SummaryTensorListener",
     "ValidationCallback",
     "register_global_callback",
 ]

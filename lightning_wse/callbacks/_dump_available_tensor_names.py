@@ -16,7 +16,7 @@ class DumpAvailableTensorNames(Tapping):
     def _wants(self, name: str) -> bool:
         return False
 
-    def _after_forward(self, trainer: TrainerView, names: list[str]) -> None:
+    def _seen(self, trainer: TrainerView, names: list[str]) -> None:
         # Training's names stay, since a validation has no gradients and may write to the same folder.
         self._names.update(dict.fromkeys(names))
         text = "".join(f"{name}\n" for name in self._names)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.optim import Optimizer
 
 from lightning_wse.callbacks._base import Callback, Outputs
 from lightning_wse.callbacks._view import TrainerView
@@ -94,7 +95,8 @@ class Tapping(Callback):
     def _receive(self, trainer: TrainerView, name: str, tensor: Tensor) -> None:
         """The model may still edit ``tensor`` in place."""
 
-    def _after_forward(self, trainer: TrainerView, names: list[str]) -> None: ...
+    def _seen(self, trainer: TrainerView, names: list[str]) -> None:
+        """Called with all of a batch's names, perhaps twice."""
 
     def _after_batch(self, trainer: TrainerView) -> None: ...
 
@@ -103,24 +105,26 @@ class Tapping(Callback):
         if self._taps(trainer):
             self._tap = Tap(model, self._wants, functools.partial(self._receive, trainer))
 
-    def on_after_forward(self, trainer: TrainerView, model: Module, outputs: Outputs, batch: Any) -> None:
-        if self._tap is not None:
-            self._tap.relative_to(outputs.get("loss"))
-            self._after_forward(trainer, self._tap.names)
-
     def on_before_backward(self, trainer: TrainerView, model: Module, outputs: Outputs) -> None:
         if self._tap is not None:
             self._tap.paused = True
+            self._tap.relative_to(outputs.get("loss"))
 
     def on_after_backward(self, trainer: TrainerView, model: Module, outputs: Outputs) -> None:
         if self._tap is not None:
             self._tap.paused = False
 
+    def on_before_optimizer_step(self, trainer: TrainerView, model: Module, optimizer: Optimizer) -> None:
+        # So that an error comes before any weight changes. With several optimizers, more modules may yet run.
+        if self._tap is not None and len(getattr(trainer._lightning, "optimizers", ())) <= 1:
+            self._seen(trainer, self._tap.names)
+
     def on_train_batch_end(
         self, trainer: TrainerView, model: Module, outputs: Outputs, batch: Any, batch_idx: int
     ) -> None:
-        if self._tap is not None:
+        if (tap := self._tap) is not None:
             self._untap()
+            self._seen(trainer, tap.names)
             self._after_batch(trainer)
 
     on_validate_batch_end = on_train_batch_end

@@ -5,6 +5,7 @@ from lightning_wse.models._decoder import ParallelDecoder, SequentialDecoder
 from lightning_wse.models._embedding import EmbeddingLayer
 from lightning_wse.models._feed_forward import FeedForwardNetwork
 from lightning_wse.models._language_model import LanguageModel
+from lightning_wse.models._lora import make_model_lora
 from lightning_wse.models._masks import create_attention_mask
 from lightning_wse.models._metrics import AccuracyMetric, BitsPerByteMetric, PerplexityMetric
 from lightning_wse.models._moe import MoEConfig, SparseMoEBlock
@@ -52,4 +53,5 @@ __all__ = [
     "TransformerEncoderLayer",
     "create_attention_mask",
     "get_norm",
+    "make_model_lora",
 ]

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from lightning_wse.streaming import _torch
+from lightning_wse.streaming import _pieces, _torch
 from lightning_wse.streaming._pager import Pager
 from lightning_wse.streaming._store import Store
 from lightning_wse.streaming._tensors import as_bytes, flatten, is_dense, is_plain, span_of
@@ -93,7 +93,7 @@ class Norms:
         """Bring in what no other work has."""
         with self._lock, _torch.unobserved():
             if total.end < end:
-                pieces = as_bytes(storage)[total.end : end].split(self._pager.piece_bytes)
+                pieces = as_bytes(storage)[total.end : end].split(_pieces.PIECE)
                 sizes = [len(piece) for piece in pieces]
                 for index in self._pager.reading_ahead(sizes, lambda at: [pieces[at]], 8 * sizes[0]):
                     with self._pager.holding([pieces[index]], learn=False):

@@ -62,11 +62,6 @@ class Pager:
         self._reader = Worker("read-ahead")
         self._sweeper = Worker("sweep")
 
-    @property
-    def piece_bytes(self) -> int:
-        """How much of each of a few tensors to work on at a time."""
-        return min(2 * MIB, max(self.capacity_bytes // 4, 16 * KIB)) if self._store.on_disk else 2 * MIB
-
     def use(self, read: Sequence[Tensor], written: Sequence[Tensor] = (), learn: bool = True) -> bool:
         """Make tensors of the store resident. False, with nothing done, if together they exceed the budget."""
         if self._store.on_disk and not self._make_resident(read, written, learn):

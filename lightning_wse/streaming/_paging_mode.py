@@ -129,7 +129,7 @@ class PagingMode(TorchDispatchMode):
             return self._one_by_one(func, args, kwargs)
         # Norms can be taken only from what stays resident for a moment.
         if self._pager.norms is not None and self._pager.sweeps_behind(stored) and _pieces.splits(func, args):
-            for piece in _pieces.split(args, self._pager.piece_bytes):
+            for piece in _pieces.split(args):
                 self._compute(func, piece, kwargs, list(tensors_in(piece)), derived=False)
             return None if listwise else args[0]
         with self._pager.sweeping(read, written):

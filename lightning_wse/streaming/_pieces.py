@@ -5,10 +5,14 @@ from typing import Any
 
 import torch
 
+from lightning_wse.streaming._sizes import MIB
 from lightning_wse.streaming._tensors import flatten, is_dense, map_tensors, tensors_in
 from lightning_wse.streaming._torch import OpOverload
 
 aten = torch.ops.aten
+
+# The pager keeps a piece of each argument resident until the operation is over, whatever the budget.
+PIECE = 2 * MIB
 
 _BY_ELEMENT = {
     aten.add_,
@@ -32,9 +36,9 @@ def splits(func: OpOverload, args: tuple[Any, ...]) -> bool:
     return alike and is_dense(first)
 
 
-def split(args: tuple[Any, ...], nbytes: int) -> Iterator[tuple[Any, ...]]:
+def split(args: tuple[Any, ...]) -> Iterator[tuple[Any, ...]]:
     first = next(tensors_in(args))
-    length = nbytes // first.itemsize
+    length = PIECE // first.itemsize
     for start in range(0, first.numel(), length):
         yield _part(args, slice(start, start + length))
 

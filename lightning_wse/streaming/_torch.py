@@ -155,6 +155,11 @@ def keep_scale_on_host(scaler: torch.amp.GradScaler) -> None:
         scaler._lazy_init_scale_growth_tracker(torch.device("cpu"))
 
 
+def unscales_itself(optimizer: Optimizer) -> bool:
+    """Whether a GradScaler may leave the gradients scaled until the optimizer's own kernel runs."""
+    return getattr(optimizer, "_step_supports_amp_scaling", False)
+
+
 def arguments(operation: OpOverload) -> list[Any]:
     return list(operation._schema.arguments)
 
