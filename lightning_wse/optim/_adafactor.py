@@ -27,6 +27,9 @@ class Adafactor(OwnUpdate):
         warmup_init: Not supported: use a scheduler.
     """
 
+    _arrays = ("exp_avg_sq",)
+    _others = ("step", "exp_avg_sq_row", "exp_avg_sq_col")
+
     def __init__(
         self,
         params: Params,

@@ -2,15 +2,14 @@
 
 import collections
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
-from lightning_wse.optim._base import POWERS, OwnUpdate, Params, scalar
+from lightning_wse.optim._base import POWERS, OwnUpdate, Params, laid_out_like, scalar
 from lightning_wse.optim._checks import check_numbers, check_pair
-from lightning_wse.streaming._optimizer import Group, by_element
+from lightning_wse.streaming._optimizer import Group, State, by_element
 from lightning_wse.streaming._tensors import is_dense
 
 # At this step count torch's own bias corrections are exactly 1.
@@ -30,6 +29,9 @@ class AdamBase(OwnUpdate):
         correct_bias: Whether to make up for the averages' start at zero.
         amsgrad: Whether to divide by the largest second average so far.
     """
+
+    _arrays = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+    _others = POWERS
 
     def __init__(
         self,
@@ -51,7 +53,7 @@ class AdamBase(OwnUpdate):
         """The decoupled one, and L2."""
         return group["weight_decay"], group["l2_regularization_rate"]
 
-    def _loaded_state(self, state: dict[str, Any], group: Group) -> dict[str, Any]:
+    def _loaded_state(self, state: State, group: Group) -> State:
         if "step" in state:  # From torch's Adam. Without its powers, the correction would start again.
             step = float(state.pop("step"))
             state |= {name: beta ** (step + 1) for name, beta in zip(POWERS, group["betas"], strict=True)}
@@ -71,10 +73,10 @@ class AdamBase(OwnUpdate):
     def _update_group(self, parameters: list[Tensor], group: Group) -> None:
         """torch's fused kernel makes one pass with no temporary. The correction reaches it as a factor of the rate."""
         decay, l2 = self._decays(group)
-        names = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 2 + bool(group["amsgrad"])]
+        names = self._arrays[: 2 + bool(group["amsgrad"])]
         calls = collections.defaultdict(list)
         for parameter in parameters:
-            gradient = self._gradient(parameter)
+            gradient = laid_out_like(parameter, self._gradient(parameter))
             if decay and l2:  # The kernel has room for one of them.
                 gradient = gradient.add(parameter, alpha=l2)
             tensors = [parameter, gradient, *(self._moment(parameter, name) for name in names)]
@@ -110,7 +112,7 @@ def _can_fuse(tensors: list[Tensor]) -> bool:
     weight = tensors[0]
     if not weight.is_floating_point() or not (weight.is_cpu or weight.is_cuda):
         return False
-    return is_dense(weight) and all(each.stride() == weight.stride() for each in tensors)
+    return is_dense(weight) and len({(each.shape, each.stride(), each.dtype) for each in tensors}) == 1
 
 
 @by_element

@@ -1,14 +1,16 @@
 """What the optimizers share: loading Model Zoo's state, and the frame of a step."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_wse.optim._checks import check_number
-from lightning_wse.streaming._optimizer import Group, parameters_of
+from lightning_wse.optim._unlisted import unlisted
+from lightning_wse.streaming._optimizer import Group, State, parameters_of
+from lightning_wse.streaming._tensors import is_dense
 
 Params = Iterable[Any]
 
@@ -18,7 +20,11 @@ DECAY_FACTOR = "adjust_val"
 POWERS = ("beta1_power", "beta2_power")
 
 
+@unlisted
 class LoadsModelZooState(Optimizer):
+    _arrays: ClassVar[tuple[str, ...]]  # The names of state that has its parameter's shape.
+    _others: ClassVar[tuple[str, ...]] = ()
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take a state of this class, or of Model Zoo's. Tags and factors stay as they were configured."""
         saved, found = state_dict["param_groups"], state_dict["state"]
@@ -26,13 +32,26 @@ class LoadsModelZooState(Optimizer):
         if sizes[0] != sizes[1]:
             raise ValueError(f"the saved groups hold {sizes[0]} parameters, and this optimizer's hold {sizes[1]}")
         groups = [self._loaded_group(*pair) for pair in zip(self.param_groups, saved, strict=True)]
-        keys = [(key, group) for group in groups for key in group["params"]]
-        states = {key: self._loaded_state(dict(found[key]), group) for key, group in keys if found.get(key)}
+        members = [(key, group) for group in groups for key in group["params"]]
+        owners, states = {}, {}
+        for parameter, (key, group) in zip(parameters_of(self), members, strict=True):
+            if found.get(key):
+                owners[key] = parameter
+                states[key] = self._fitted(self._loaded_state(dict(found[key]), group), parameter, key)
         super().load_state_dict({**state_dict, "param_groups": groups, "state": states})
         # torch gives them the weight's type, and bfloat16 rounds 0.999 to 1.
-        for parameter, (key, _) in zip(parameters_of(self), keys, strict=True):
-            for name in states.get(key, {}).keys() & POWERS:
-                self.state[parameter][name] = scalar(float(states[key][name]))
+        for key, state in states.items():
+            self.state[owners[key]] |= {name: scalar(float(state[name])) for name in POWERS if name in state}
+
+    def _fitted(self, state: State, parameter: Tensor, key: int) -> State:
+        if foreign := sorted(state.keys() - {*self._arrays, *self._others}):
+            raise ValueError(f"the saved state has {foreign}, which {type(self).__name__} does not keep")
+        for name in state.keys() & self._arrays:
+            if state[name].shape != parameter.shape:
+                found, wanted = tuple(state[name].shape), tuple(parameter.shape)
+                raise ValueError(f"the saved {name} of parameter {key} has the shape {found}, not {wanted}")
+            state[name] = laid_out_like(parameter, state[name])
+        return state
 
     def _loaded_group(self, own: Group, saved: Group) -> Group:
         # Model Zoo's schedulers leave tensors in the groups.
@@ -42,7 +61,7 @@ class LoadsModelZooState(Optimizer):
             if name not in (TAGS, RATE_FACTOR, DECAY_FACTOR)
         }
 
-    def _loaded_state(self, state: dict[str, Any], group: Group) -> dict[str, Any]:
+    def _loaded_state(self, state: State, group: Group) -> State:
         return state
 
 
@@ -91,6 +110,13 @@ class OwnUpdate(LoadsModelZooState):
 def check_has_rate(optimizer: Optimizer, group: Group) -> None:
     if group.get("lr", 0) is None:
         raise ValueError(f"{type(optimizer).__name__} has no learning rate. Give it lr, or a learning-rate scheduler.")
+
+
+def laid_out_like(parameter: Tensor, tensor: Tensor) -> Tensor:
+    """A file keeps no strides, and they decide which kernel runs, and so the last bit of the result."""
+    if tensor.stride() == parameter.stride() or not is_dense(parameter):
+        return tensor
+    return torch.empty_like(parameter).copy_(tensor)
 
 
 def scalar(value: float) -> Tensor:

@@ -1,23 +1,29 @@
 """The optimizers whose update is torch's, with Model Zoo's arguments, order and defaults."""
 
 import math
-from typing import Any
+from typing import ClassVar
 
 from torch import optim
 
 from lightning_wse.optim._base import LoadsModelZooState, Params, scalar
-from lightning_wse.streaming._optimizer import Group, by_element
+from lightning_wse.optim._unlisted import unlisted
+from lightning_wse.streaming._optimizer import Group, State, by_element
 
 
 class _Counted(LoadsModelZooState):
-    def _loaded_state(self, state: dict[str, Any], group: Group) -> dict[str, Any]:
+    _others: ClassVar[tuple[str, ...]] = ("step",)
+
+    def _loaded_state(self, state: State, group: Group) -> State:
         # torch always counts steps. Model Zoo does so only where the update needs it.
         return state | {"step": scalar(float(state.get("step", 0)))}
 
 
 @by_element
+@unlisted
 class Adadelta(_Counted, optim.Adadelta):
     """``torch.optim.Adadelta``."""
+
+    _arrays = ("square_avg", "acc_delta")
 
     def __init__(
         self,
@@ -32,8 +38,11 @@ class Adadelta(_Counted, optim.Adadelta):
 
 
 @by_element
+@unlisted
 class Adagrad(_Counted, optim.Adagrad):
     """``torch.optim.Adagrad``, with a larger ``eps``."""
+
+    _arrays = ("sum",)
 
     def __init__(
         self,
@@ -49,8 +58,11 @@ class Adagrad(_Counted, optim.Adagrad):
 
 
 @by_element
+@unlisted
 class Adamax(_Counted, optim.Adamax):
     """``torch.optim.Adamax``, with a smaller rate and a larger ``eps``."""
+
+    _arrays = ("exp_avg", "exp_inf")
 
     def __init__(
         self,
@@ -63,7 +75,7 @@ class Adamax(_Counted, optim.Adamax):
     ) -> None:
         super().__init__(params, lr, betas, eps, weight_decay, maximize=maximize)
 
-    def _loaded_state(self, state: dict[str, Any], group: Group) -> dict[str, Any]:
+    def _loaded_state(self, state: State, group: Group) -> State:
         if "beta1_power" in state:
             # Model Zoo keeps beta ** (steps + 1), which in time underflows.
             power, beta = max(float(state.pop("beta1_power")), math.ulp(0)), group["betas"][0]
@@ -72,8 +84,12 @@ class Adamax(_Counted, optim.Adamax):
 
 
 @by_element
+@unlisted
 class ASGD(_Counted, optim.ASGD):
     """``torch.optim.ASGD``."""
+
+    _arrays = ("ax",)
+    _others = ("step", "eta", "mu")
 
     def __init__(
         self,
@@ -89,8 +105,12 @@ class ASGD(_Counted, optim.ASGD):
 
 
 @by_element
+@unlisted
 class NAdam(_Counted, optim.NAdam):
     """``torch.optim.NAdam``."""
+
+    _arrays = ("exp_avg", "exp_avg_sq")
+    _others = ("step", "mu_product")
 
     def __init__(
         self,
@@ -105,8 +125,11 @@ class NAdam(_Counted, optim.NAdam):
 
 
 @by_element
+@unlisted
 class RAdam(_Counted, optim.RAdam):
     """``torch.optim.RAdam``, with a larger ``eps``."""
+
+    _arrays = ("exp_avg", "exp_avg_sq")
 
     def __init__(
         self,
@@ -120,8 +143,11 @@ class RAdam(_Counted, optim.RAdam):
 
 
 @by_element
+@unlisted
 class RMSprop(_Counted, optim.RMSprop):
     """``torch.optim.RMSprop``."""
+
+    _arrays = ("square_avg", "momentum_buffer", "grad_avg")
 
     def __init__(
         self,
@@ -137,8 +163,11 @@ class RMSprop(_Counted, optim.RMSprop):
 
 
 @by_element
+@unlisted
 class Rprop(_Counted, optim.Rprop):
     """``torch.optim.Rprop``."""
+
+    _arrays = ("prev", "step_size")
 
     def __init__(
         self,

@@ -22,6 +22,8 @@ class Lamb(OwnUpdate):
         adam: Whether to leave the update unscaled.
     """
 
+    _arrays = ("exp_avg", "exp_avg_sq")
+
     def __init__(
         self,
         params: Params,

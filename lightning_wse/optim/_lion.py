@@ -18,6 +18,8 @@ class Lion(OwnUpdate):
         weight_decay: Decay of the weights themselves, in proportion to the rate.
     """
 
+    _arrays = ("exp_avg",)
+
     def __init__(
         self, params: Params, lr: float = 1e-4, betas: tuple[float, float] = (0.9, 0.99), weight_decay: float = 0.0
     ) -> None:

@@ -10,11 +10,13 @@ from torch.optim import Optimizer
 
 from lightning_wse.optim._base import DECAY_FACTOR, RATE_FACTOR, TAGS
 from lightning_wse.optim._checks import as_names, check_number
+from lightning_wse.optim._unlisted import unlisted
 from lightning_wse.streaming._optimizer import Group
 
 Tags = str | list[str] | None
 
 
+@unlisted
 class Scheduler(torch.optim.lr_scheduler.LRScheduler, abc.ABC):
     """Sets the entry ``param_group_key`` of an optimizer's groups to ``value_at(updates so far)``.
 

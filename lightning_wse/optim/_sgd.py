@@ -22,6 +22,8 @@ class SGD(OwnUpdate):
         maximize: Whether to climb the gradient.
     """
 
+    _arrays = ("momentum_buffer",)
+
     def __init__(
         self,
         params: Params,
