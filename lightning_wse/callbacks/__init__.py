@@ -3,6 +3,7 @@
 from lightning_wse.callbacks import _bridge  # noqa: F401  It starts to watch for our loggers.
 from lightning_wse.callbacks._base import Callback, ValidationCallback
 from lightning_wse.callbacks._check_loss import CheckLoss
+from lightning_wse.callbacks._checkpoint import Checkpoint
 from lightning_wse.callbacks._compute_norm import ComputeNorm
 from lightning_wse.callbacks._count_params import CountParams
 from lightning_wse.callbacks._debug_args_path import DebugArgsPath
@@ -16,11 +17,14 @@ from lightning_wse.callbacks._keep_n_checkpoints import KeepNCheckpoints
 from lightning_wse.callbacks._load_checkpoint_states import LoadCheckpointStates
 from lightning_wse.callbacks._log_input_summaries import LogInputSummaries
 from lightning_wse.callbacks._log_optimizer_param_group import LogOptimizerParamGroup
+from lightning_wse.callbacks._logging import Logging
+from lightning_wse.callbacks._loops import LoopCallback, TrainingLoop, ValidationLoop
 from lightning_wse.callbacks._lora import Lora
 from lightning_wse.callbacks._model_eval_metrics import ModelEvalMetrics
 from lightning_wse.callbacks._model_zoo_params_metadata import ModelZooParamsMetadata
 from lightning_wse.callbacks._norm_tensor_listener import NormTensorListener
 from lightning_wse.callbacks._op_profiler import OpProfiler
+from lightning_wse.callbacks._precision import MixedPrecision, Precision
 from lightning_wse.callbacks._rate_profiler import RateProfiler
 from lightning_wse.callbacks._save_checkpoint_state import SaveCheckpointState
 from lightning_wse.callbacks._save_performance_data import SavePerformanceData
@@ -30,6 +34,7 @@ from lightning_wse.callbacks._summary_tensor_listener import SummaryTensorListen
 __all__ = [
     "Callback",
     "CheckLoss",
+    "Checkpoint",
     "ComputeNorm",
     "CountParams",
     "DebugArgsPath",
@@ -42,11 +47,15 @@ __all__ = [
     "LoadCheckpointStates",
     "LogInputSummaries",
     "LogOptimizerParamGroup",
+    "Logging",
+    "LoopCallback",
     "Lora",
+    "MixedPrecision",
     "ModelEvalMetrics",
     "ModelZooParamsMetadata",
     "NormTensorListener",
     "OpProfiler",
+    "Precision",
     "RateProfiler",
     "SaveCheckpointState",
     "SavePerformanceData",
@@ -54,6 +63,8 @@ __all__ = [
     "ScopedValidateFlags",
     "SelectiveGrad",
     "SummaryTensorListener",
+    "TrainingLoop",
     "ValidationCallback",
+    "ValidationLoop",
     "register_global_callback",
 ]
