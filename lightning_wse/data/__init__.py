@@ -1,7 +1,8 @@
 """Tokenized data in Model Zoo's HDF5 layouts."""
 
 from lightning_wse.data._data_module import HDF5DataModule
+from lightning_wse.data._input import DataLoader
 from lightning_wse.data._processor import GptHDF5MapDataProcessor
 from lightning_wse.data._pydoc import PydocDataModule
 
-__all__ = ["GptHDF5MapDataProcessor", "HDF5DataModule", "PydocDataModule"]
+__all__ = ["DataLoader", "GptHDF5MapDataProcessor", "HDF5DataModule", "PydocDataModule"]

@@ -113,6 +113,8 @@ class ExactResume(Ranks):
         with swapped(self._fit.recorder, for_restart=True):
             if requeue:
                 signals.requeue(requeue)
+            if stop and getattr(self.lightning_module, "_saves_on_sigterm", False):
+                signals.raise_stop()
             if stop:
                 # The sanity check has nothing to save, and would replace what an earlier run saved.
                 signals.stop(None if self._trainer.sanity_checking else self._sigterm_path)

@@ -55,6 +55,10 @@ class Signals:
         self.requeue_signal = 0
         self._requeue(signal, None)  # type: ignore[arg-type]
 
+    def raise_stop(self) -> None:
+        self._connector.received_sigterm = True
+        raise SIGTERMException
+
     def stop(self, path: str | None) -> None:
         self._connector.received_sigterm = True
         if path is not None:
@@ -64,7 +68,7 @@ class Signals:
             log.warning(
                 f"SIGTERM: stopped at step {self._trainer.global_step} and {saved if path else 'saved nothing'}."
             )
-        raise SIGTERMException
+        self.raise_stop()
 
 
 def sigterm_checkpoint(trainer: "pl.Trainer") -> str:
