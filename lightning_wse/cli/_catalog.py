@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from lightning_wse.cli._errors import UsageError
+from lightning_wse.recipe._errors import UsageError
 
 # In a checkout this is a link to the top-level folder; a build copies the files in its place.
 _FOLDER = Path(__file__).parent / "recipes"

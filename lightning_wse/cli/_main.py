@@ -5,17 +5,14 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from lightning_wse.cli._catalog import list_recipes, pull_recipe
-from lightning_wse.cli._errors import describe_mistake
-from lightning_wse.cli._run import RecipeCLI
+from lightning_wse.recipe import _commands
+from lightning_wse.recipe._builder import TRAINER_COMMANDS
+from lightning_wse.recipe._errors import describe_mistake
 
-_TRAINER_COMMANDS = {
-    "fit": "Train a model.",
-    "validate": "Evaluate a model on its validation data.",
-    "test": "Evaluate a model on its test data.",
-    "predict": "Run a model on its prediction data.",
-}
+_RECIPE = "RECIPE is a native recipe or a Model Zoo trainer file. Options that `fit` takes may follow it."
 
 
 def main(args: Sequence[str] | None = None) -> int:
@@ -32,14 +29,34 @@ def main(args: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(args: list[str]) -> None:
-    if args and args[0] in _TRAINER_COMMANDS:
-        # `python -m` puts the working directory on the path, but a console script does not.
-        if os.getcwd() not in sys.path:
-            sys.path.insert(0, os.getcwd())
-        RecipeCLI(args[0], args[1:], description=_TRAINER_COMMANDS[args[0]]).run()
+    # `python -m` puts the working directory on the path, but a console script does not.
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    if args and args[0] in TRAINER_COMMANDS:
+        _commands.run(args[0], args[1:])
+        return
+    parser = _parser()
+    options, rest = parser.parse_known_args(args)
+    if "with_recipe" in options:
+        options.with_recipe(options, rest)
     else:
-        options = _parser().parse_args(args)
-        options.run(options)
+        options.run(parser.parse_args(args))
+
+
+def _add_recipe_command(commands: Any, name: str, summary: str, run: Any, *aliases: str) -> argparse.ArgumentParser:
+    """What it does not know is the recipe and its options."""
+    parser: argparse.ArgumentParser = commands.add_parser(
+        name, aliases=aliases, help=summary, description=f"{summary} {_RECIPE}", allow_abbrev=False
+    )
+    parser.usage = "%(prog)s RECIPE [options]"
+    parser.set_defaults(with_recipe=run)
+    return parser
+
+
+def _add_plan(commands: Any, name: str) -> None:
+    summary = "Show each phase's parameter count and memory needs."
+    plan = _add_recipe_command(commands, name, summary, lambda own, rest: _commands.plan(rest, as_json=own.json))
+    plan.add_argument("--json", action="store_true", help="Print JSON in place of the table.")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -50,10 +67,20 @@ def _parser() -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     # Listed here for the help only: their options come from the classes that the recipe names.
-    for name, summary in _TRAINER_COMMANDS.items():
+    for name, summary in TRAINER_COMMANDS.items():
         commands.add_parser(name, help=summary)
+    validate_all = _add_recipe_command(
+        commands,
+        "validate_all",
+        "Evaluate several checkpoints in turn.",
+        lambda own, rest: _commands.run("validate_all", rest, own.ckpt_paths),
+    )
+    validate_all.add_argument(
+        "--ckpt_paths", nargs="+", action="extend", default=[], metavar="PATH", help="Checkpoints, or globs of them."
+    )
+    _add_plan(commands, "plan")
 
-    summary = "Bundled recipes: `config list` shows them, `config pull NAME` copies one."
+    summary = "Recipes: `config list` and `config pull` for bundled ones, `config validate` and `config convert`."
     config = commands.add_parser("config", help=summary, description=summary)
     actions = config.add_subparsers(title="actions", metavar="ACTION", required=True)
     actions.add_parser("list", help="Show the bundled recipes.").set_defaults(run=lambda _: list_recipes())
@@ -61,4 +88,12 @@ def _parser() -> argparse.ArgumentParser:
     pull.add_argument("name", metavar="NAME", help="A name that `config list` shows.")
     pull.add_argument("--force", action="store_true", help="Replace NAME.yaml even if it differs.")
     pull.set_defaults(run=lambda options: pull_recipe(options.name, Path(), force=options.force))
+    summary = "Check every phase of a recipe, without its data."
+    _add_recipe_command(actions, "validate", summary, lambda _, rest: _commands.check(rest))
+    summary = "Print a recipe in the native form."
+    convert = _add_recipe_command(
+        actions, "convert", summary, lambda own, rest: _commands.convert(rest, own.output), "convert_legacy"
+    )
+    convert.add_argument("-o", "--output", type=Path, metavar="FILE", help="Write it to FILE instead.")
+    _add_plan(actions, "stats")
     return parser

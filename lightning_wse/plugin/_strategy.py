@@ -27,6 +27,7 @@ from lightning_wse.plugin._summary import summarize
 from lightning_wse.plugin._support import Support
 from lightning_wse.streaming._engine import Engine, names_on_meta
 from lightning_wse.streaming._sizes import parse_size
+from lightning_wse.streaming._tensors import Layout
 from lightning_wse.streaming._torch import uncompiled
 
 
@@ -109,6 +110,12 @@ class WSEStrategy(Support, ExactResume, Checkpoints):
         settings = [(each._tier, each._folder, each._budget, each._copy, each.root_device) for each in (self, earlier)]
         if settings[0] == settings[1]:
             self._started_engine = earlier._engine
+
+    def _take_in(self, tensor: Tensor) -> Tensor:
+        """A copy of ``tensor`` in MemoryX, made without a second one in memory."""
+        with self._engine.building():
+            own = self._engine.store.empty(Layout.like(tensor))
+            return own.copy_(tensor)
 
     def _stats(self) -> dict[str, float]:
         return self._engine.stats()

@@ -1,6 +1,8 @@
 """Shortens jsonargparse's errors, which list a failure for every type that an option could have had."""
 
+import difflib
 import re
+from collections.abc import Iterable
 
 _KEY = re.compile(r'Parser key "(.+?)":\s*(.*)')
 # The parser of a nested class has already condensed its part.
@@ -8,6 +10,29 @@ _CONDENSED = re.compile(r"([a-z_][\w.]*): (.+)")
 _CLASS = re.compile(r"Problem with given class_path '(.+)':")
 _EXPECTED = re.compile(r"(?:Expected an? |Not a valid subclass of )(?:<class '(.+)'>|(\S+|typing\..+\]))")
 _FILLER = ("Does not validate", "Subtypes:", "Errors:", "Given value type:", "Subclass types", "a class", "a dict")
+_UNKNOWN = (
+    re.compile(r"Group '(.+)' does not accept option '(.+)'"),
+    re.compile(r"Option '(.+)' is not accepted"),
+    re.compile(r"unrecognized arguments: --([^=\s]+).*", re.DOTALL),
+)
+
+
+def nearest(name: str, valid: Iterable[str]) -> str:
+    """A sentence to append, or nothing if no name is near."""
+    return "".join(f" Did you mean {each!r}?" for each in difflib.get_close_matches(name, list(valid), 1))
+
+
+def explain_unknown(message: str, keys: Iterable[str]) -> str:
+    """Rewords a complaint about a key that is not among ``keys``, which are dotted paths."""
+    match = next(filter(None, (pattern.fullmatch(message) for pattern in _UNKNOWN)), None)
+    if match is None:
+        return message
+    path, known = ".".join(match.groups()).split("."), [key.split(".") for key in keys]
+    for depth, name in enumerate(path):
+        names = {key[depth] for key in known if key[:depth] == path[:depth] and len(key) > depth}
+        if name not in names:
+            return f"{'.'.join(path[: depth + 1])}: unknown key.{nearest(name, names)}"
+    return message
 
 
 def condense(message: str) -> str:

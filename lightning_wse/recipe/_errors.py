@@ -1,8 +1,9 @@
 """Tells a user's mistake, which needs a short message, from a fault in code, which needs its traceback."""
 
+import contextlib
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from jsonargparse import ArgumentError
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
@@ -12,6 +13,7 @@ from lightning_wse import MemoryXError
 # The packages that check settings. A frame from any other package is the user's own code.
 _FRAMEWORK = sys.stdlib_module_names | {
     "fsspec",
+    "h5py",
     "jsonargparse",
     "lightning",
     "lightning_utilities",
@@ -24,6 +26,35 @@ _FRAMEWORK = sys.stdlib_module_names | {
 
 class UsageError(Exception):
     """The command line, or a file that it names, is wrong."""
+
+
+class PlacedError(UsageError):
+    """Its message already says which file and phase."""
+
+
+@contextlib.contextmanager
+def placed(place: str, spell: Callable[[str], str] = str) -> Iterator[None]:
+    """Puts ``place`` before the message of a mistake. Any other error keeps its class and its traceback."""
+    try:
+        yield
+    except PlacedError:
+        raise
+    except Exception as error:
+        message = describe_mistake(error)
+        if message is None or not place:
+            raise
+        raise PlacedError(f"{place}: {spell(message)}") from error
+
+
+@contextlib.contextmanager
+def under_key(key: str) -> Iterator[None]:
+    """For a constructor's complaint, which knows its argument but not its section."""
+    try:
+        yield
+    except (ValueError, OSError) as error:
+        if involves_user_code(error):
+            raise
+        raise UsageError(f"{key}: {error}") from error
 
 
 def describe_mistake(error: Exception) -> str | None:

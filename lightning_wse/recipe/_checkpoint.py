@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from lightning_wse.cli._errors import UsageError
 from lightning_wse.plugin import _frozen
 from lightning_wse.plugin._checkpoint_reader import CheckpointError, read_outline
+from lightning_wse.recipe._errors import UsageError
 
 _TRAINER_KEYWORDS = ("best", "last", "hpc", "registry")
 

@@ -1,0 +1,131 @@
+"""The commands that take a recipe."""
+
+import contextlib
+import glob
+import json
+import os
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from lightning_wse._atomic import atomic_write
+from lightning_wse.recipe import _yaml
+from lightning_wse.recipe._check import Outline, check_together, outline
+from lightning_wse.recipe._errors import UsageError
+from lightning_wse.recipe._phase import Phase, notify
+from lightning_wse.recipe._plan import as_table, plan_of
+from lightning_wse.recipe._recipe import Recipe
+from lightning_wse.recipe._record import Record
+from lightning_wse.recipe._run import Run
+from lightning_wse.recipe._save_config import SaveNumberedConfig
+from lightning_wse.recipe._self_managed import SelfManagedRun
+
+
+def run(command: str, args: Sequence[str], ckpt_paths: Sequence[str] = ()) -> None:
+    """A Trainer method, or `validate_all`."""
+    recipe = Recipe(command, args)
+    recipe.print_if_asked()
+    first, method = recipe.phases[0], "validate" if command == "validate_all" else command
+    if recipe.check_only:
+        print(_plan(recipe, as_json=False))
+    elif command == "fit" and first.keeps_own_checkpoints:
+        SelfManagedRun(recipe, _outlines(recipe.phases, command)).fit()
+    elif command == "fit" and recipe.has_phases:
+        Run(recipe, _outlines(recipe.phases, command)).run()
+    elif first.keeps_own_checkpoints:
+        paths = _expanded(ckpt_paths)
+        command = method if paths else command
+        phases = [recipe.parse(each.index, method) if each.command != method else each for each in recipe.phases]
+        evaluation = SelfManagedRun(recipe, _outlines(phases, command))
+        for path in paths or [recipe.ckpt_path]:
+            evaluation.evaluate(command, path)
+    elif command == "validate_all":
+        if not ckpt_paths or recipe.ckpt_path:
+            raise UsageError("validate_all takes its checkpoints from --ckpt_paths, as in --ckpt_paths 'out/*.ckpt'.")
+        for path in _expanded(ckpt_paths):
+            notify(f"validating {path}")
+            _call(recipe.parse(len(recipe.phases) - 1, method), path)
+    elif recipe.has_phases:
+        index, path = (len(recipe.phases) - 1, recipe.ckpt_path) if recipe.ckpt_path else _last_trained(recipe)
+        _call(recipe.parse(index, method), path)
+    else:
+        _call(first, recipe.ckpt_path)
+
+
+def _call(phase: Phase, ckpt_path: str | None) -> None:
+    """As LightningCLI would."""
+    builder = phase.builder
+    with phase.placing_errors():
+        builder.config.ckpt_path = ckpt_path
+        if ckpt_path:
+            builder.apply_checkpoint_settings(ckpt_path)
+        # Callbacks, then model, then data: each draws the same random numbers as it does there.
+        builder.seed()
+        trainer = builder.build_trainer(last=[SaveNumberedConfig(builder.dump())])
+        builder.call(trainer, builder.build_model(trainer), builder.build_data())
+
+
+def _last_trained(recipe: Recipe) -> tuple[int, str]:
+    record = Record(outline(recipe.phases[0], None, with_data=False).folder, writes=False).read()
+    for index, entry in sorted(record.entries.items(), reverse=True):
+        if entry.finished and entry.checkpoint and index < len(recipe.phases):
+            return index, record.resolved(entry.checkpoint)
+    raise UsageError(f"{recipe.place}: no phase has finished in {record.folder}. Run `fit` first, or give --ckpt_path.")
+
+
+def _expanded(patterns: Sequence[str]) -> list[str]:
+    """Each pattern's files with their numbers in order, so that step 10 follows step 9."""
+    paths = []
+    for pattern in patterns:
+        found = [pattern] if "://" in pattern or os.path.isfile(pattern) else glob.glob(pattern, recursive=True)
+        if not found:
+            raise UsageError(f"--ckpt_paths: no file matches {pattern!r}.")
+        paths += sorted(found, key=lambda path: re.sub(r"\d+", lambda number: number[0].zfill(20), path))
+    return list(dict.fromkeys(paths))
+
+
+def _outlines(phases: Sequence[Phase], command: str | None, *, with_data: bool = True) -> list[Outline]:
+    outlines = [outline(phase, command, with_data=with_data) for phase in phases]
+    check_together(outlines, on_this_machine=command is not None)
+    return outlines
+
+
+def _unrun(args: Sequence[str]) -> Recipe:
+    recipe = Recipe(None, args)
+    if not recipe.files and not recipe.options:
+        raise UsageError("Name a recipe, as in: lightning-wse plan recipe.yaml")
+    recipe.print_if_asked()
+    return recipe
+
+
+def _plan(recipe: Recipe, as_json: bool) -> str:
+    # Standard output is the plan's alone, whatever the user's modules print.
+    with contextlib.redirect_stdout(sys.stderr):
+        plans = [plan_of(each) for each in _outlines(recipe.phases, None, with_data=False)]
+    return json.dumps({"phases": plans}, indent=2) if as_json else as_table(plans)
+
+
+def plan(args: Sequence[str], *, as_json: bool) -> None:
+    print(_plan(_unrun(args), as_json))
+
+
+def check(args: Sequence[str]) -> None:
+    recipe = _unrun(args)
+    count = len(_outlines(recipe.phases, None))
+    print(f"{recipe.place or 'The recipe'} is valid ({count} phase{'s' * (count > 1)}).")
+
+
+def convert(args: Sequence[str], output: Path | None) -> None:
+    recipe = _unrun(args)
+    with contextlib.redirect_stdout(sys.stderr):
+        text = recipe.dump()
+    if len(recipe.layers) == 1 and not recipe.options and not recipe.ckpt_path:
+        text = _yaml.dump(recipe.layers[0].settings)  # Without the defaults.
+    if output is None:
+        print(text, end="")
+        return
+    if output.exists() and any(os.path.exists(each) and output.samefile(each) for each in recipe.files):
+        raise UsageError(f"-o: {output} is the file being converted. Choose another name.")
+    with atomic_write(output) as file:
+        file.write(text.encode())
