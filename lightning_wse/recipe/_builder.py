@@ -73,7 +73,7 @@ class Builder(LightningCLI):
         return self.parser.dump(self.config, **{"skip_unset": False, "skip_validation": True, **options})
 
     @property
-    def model_class(self) -> Any:
+    def module_class(self) -> Any:
         module, _, name = self.config.model.class_path.rpartition(".")
         return getattr(__import__(module, fromlist=[name]), name)
 

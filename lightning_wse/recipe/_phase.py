@@ -41,7 +41,7 @@ class Phase:
 
     @property
     def keeps_own_checkpoints(self) -> bool:
-        return hasattr(self.builder.model_class, "_begin_phase")
+        return hasattr(self.builder.module_class, "_begin_phase")
 
     def placing_errors(self) -> contextlib.AbstractContextManager[None]:
         return placed(self.place, self.spell)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lightning_wse.recipe._check import Outline
-from lightning_wse.streaming._footprint import _state_bytes
+from lightning_wse.streaming._footprint import state_bytes
 from lightning_wse.streaming._sizes import format_size
 from lightning_wse.streaming._tensors import tensors_in
 
@@ -28,7 +28,7 @@ def plan_of(outline: Outline) -> dict[str, Any]:
         states = [(2 * each.nbytes, each) for each in trainable.values()]
     else:
         states = [
-            (_made(optimizer.state.get(each)) or (id(each) in trainable and _state_bytes(optimizer, group, each)), each)
+            (_made(optimizer.state.get(each)) or (id(each) in trainable and state_bytes(optimizer, group, each)), each)
             for optimizer in outline.optimizers
             for group in optimizer.param_groups
             for each in group["params"]

@@ -18,11 +18,10 @@ def first_to_run(phases: Sequence[Phase], settings: Sequence[Flat], record: Reco
             return phase.index
         changed = changed_keys(entry.settings, now)
         edits = [key for key in changed if not is_circumstance(key) and (phase.command == "fit" or not is_limit(key))]
-        if edits and phase.index > last_fit:
+        raised = all(map(is_limit, edits)) and any(is_raised(key, entry.settings, now) for key in edits)
+        # Nothing has been trained on top of these.
+        if (edits and phase.index > last_fit) or (raised and phase.index == last_fit):
             return phase.index
-        if edits and phase.index == last_fit and all(map(is_limit, edits)):
-            if any(is_raised(key, entry.settings, now) for key in edits):
-                return phase.index
         if edits:
             refuse_edit(phase, edits, entry.settings, now, record)
         skip(phase, [key for key in changed if not is_limit(key)])

@@ -65,6 +65,8 @@ def data_digests(settings: dict[str, Any]) -> list[str]:
 
 def changed_keys(before: Flat, now: Flat) -> list[str]:
     """Every argument of a class is listed, so one that only one side has comes from another release of that class."""
+    if now["ckpt_path"] == "null":  # A rerun need not repeat where the run started from.
+        before = before | {"ckpt_path": "null"}
     one_sided = [key for key in before.keys() ^ now.keys() if not _is_new_argument(key, before, now)]
     return sorted([*one_sided, *(key for key in before.keys() & now.keys() if before[key] != now[key])])
 

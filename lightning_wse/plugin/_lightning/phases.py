@@ -100,7 +100,7 @@ def place_at_end(trainer: "pl.Trainer") -> Place:
     """This rank's random state and place in the data, after a fit."""
     recorder, combined = _recorder(trainer), trainer.fit_loop._combined_loader
     end = recorder.frozen if recorder else None
-    loaders = combined.flattened if combined else []
+    loaders = [] if combined is None else combined.flattened
     states = [each.state_dict() if hasattr(each, "state_dict") else None for each in loaders]
     place: Place = {"random": random_states(trainer), "loaders": [{"state": each} for each in states], "pass": None}
     if end is not None:
@@ -165,7 +165,7 @@ def _seek(trainer: "pl.Trainer", place: Place, states: bool, within_pass: bool) 
         recorder.train._restore_generators(saved["generators"])
         limit = trainer.limit_train_batches
         if isinstance(limit, float):
-            limit = int(limit * len(combined)) if limit < 1 else float("inf")
+            limit = int(limit * max(length or 0 for length, *_ in saved["shape"])) if limit < 1 else float("inf")
         if saved["marks"] and saved["batches"] < limit:
             for position, mark in zip(recorder.train.positions, saved["marks"], strict=True):
                 position.seek(mark)
