@@ -97,7 +97,8 @@ class Builder(LightningCLI):
         with under_key("trainer"):
             arguments = {**self.parser.build(config, "trainer").trainer}
             own = arguments["callbacks"] or []
-            return kind(**arguments | {"callbacks": [*first, *(own if isinstance(own, list) else [own]), *last]})
+            arguments["callbacks"] = [*first, *(own if isinstance(own, list) else [own]), *last]
+            return kind(**arguments)
 
     def build_model(self, trainer: Trainer | None = None) -> LightningModule:
         with _born_in_memoryx(trainer), under_key("model"):

@@ -25,7 +25,7 @@ from lightning_wse.recipe._phase import Phase
 
 _LOADERS = {"fit": "train", "validate": "val", "test": "test", "predict": "predict"}
 # What a machine without the recipe's devices can still build.
-_ANY_MACHINE = {"accelerator": "cpu", "devices": 1, "num_nodes": 1, "strategy": "auto", "plugins": None}
+_ANY_MACHINE: dict[str, Any] = {"accelerator": "cpu", "devices": 1, "num_nodes": 1, "strategy": "auto", "plugins": None}
 
 
 @dataclasses.dataclass
@@ -121,7 +121,7 @@ def _without_weights(
     phase: Phase, command: str | None, trainer: Trainer, data: LightningDataModule | None
 ) -> tuple[LightningModule, list[Optimizer] | None]:
     # Each way suits more constructors than the one before, and costs more.
-    *frugal, real = torch.device("meta"), _hollow(), contextlib.nullcontext()
+    frugal: list[contextlib.AbstractContextManager[Any]] = [torch.device("meta"), _hollow()]
     for way in frugal:
         try:
             with way:
@@ -131,8 +131,7 @@ def _without_weights(
             if not is_about_meta(error):
                 raise
     else:
-        with real:
-            model = _complete_model(phase, trainer, data)
+        model = _complete_model(phase, trainer, data)
     if phase.keeps_own_checkpoints:
         return model, list(model._check(command))  # type: ignore[operator]
     if phase.command != "fit":

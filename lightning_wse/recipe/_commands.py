@@ -38,7 +38,8 @@ def run(command: str, args: Sequence[str], ckpt_paths: Sequence[str] = ()) -> No
         command = method if paths else command
         phases = [recipe.parse(each.index, method) if each.command != method else each for each in recipe.phases]
         evaluation = SelfManagedRun(recipe, _outlines(phases, command))
-        for path in paths or [recipe.ckpt_path]:
+        starts: Sequence[str | None] = paths or [recipe.ckpt_path]
+        for path in starts:
             evaluation.evaluate(command, path)
     elif command == "validate_all":
         if not ckpt_paths or recipe.ckpt_path:

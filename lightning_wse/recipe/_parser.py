@@ -55,7 +55,7 @@ class RecipeParser(LightningArgumentParser):
         return self.parse_args([*(f"--config={name}" for name in self._layers), *options])
 
     def parse_args(self, args: Any = None, *rest: Any, **kwargs: Any) -> Namespace:  # type: ignore[override]
-        by_name = {f"--{key}=wse": f"--{key}={class_path}" for key, class_path in WSE_CLASSES.items()}
+        by_name = {f"--{key}=wse": f"--{key}={{class_path: {path}}}" for key, path in WSE_CLASSES.items()}
         return super().parse_args([by_name.get(arg, arg) for arg in args], *rest, **kwargs)
 
     def parse_string(self, content: str, *args: Any, **kwargs: Any) -> Namespace:

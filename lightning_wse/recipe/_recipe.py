@@ -92,7 +92,7 @@ class Recipe:
         entry = self._entries[index]
         own = {key: entry[key] for key in OWN_KEYS if entry.get(key) is not None}
         options = [option for option in self.options if not option.startswith("--phases.")]
-        place = ": ".join(filter(None, [self.place, self.has_phases and label_of(index, own)]))
+        place = ": ".join(filter(None, [self.place, label_of(index, own) if self.has_phases else ""]))
         with placed(place, self._spell):
             for option in self.options:
                 for prefix in filter(option.startswith, _prefixes(index, entry)):

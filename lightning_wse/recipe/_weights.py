@@ -109,7 +109,7 @@ class Heir:
         """May be called again for layers that have been added since."""
         copied = {}
         for name, own in model.state_dict(keep_vars=True).items() if self._weights else ():
-            value = self._weights.get(name)
+            value: Any = self._weights.get(name)
             sized = isinstance(own, Tensor) and not nn.parameter.is_lazy(own)
             if name not in self._weights or (sized and getattr(value, "shape", None) != own.shape):
                 continue

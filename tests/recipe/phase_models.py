@@ -17,6 +17,7 @@ class Net(L.LightningModule):
     def __init__(self, width: int = 8, depth: int = 1, outputs: int = 1, dropout: float = 0.2, tied: bool = False):
         super().__init__()
         self.save_hyperparameters()
+        self.outputs, self.dropout, self.tied = outputs, dropout, tied
         self.build()
 
     def build(self):
@@ -24,14 +25,14 @@ class Net(L.LightningModule):
         self.stem = nn.Linear(4, width)
         self.norm = nn.BatchNorm1d(width)
         self.body = nn.Sequential(*(nn.Linear(width, width) for _ in range(self.hparams.depth)))
-        self.head = nn.Linear(width, self.hparams.outputs)
+        self.head = nn.Linear(width, self.outputs)
         self.register_buffer("scale", torch.linspace(1, 2, width), persistent=False)
-        if self.hparams.tied:
+        if self.tied:
             self.body[1].weight = self.body[0].weight
 
     def loss(self, batch):
         hidden = self.body(self.norm(self.stem(batch[0])) * self.scale).tanh()
-        return (self.head(nn.functional.dropout(hidden, self.hparams.dropout, self.training)) - batch[1]).square().mean()
+        return (self.head(nn.functional.dropout(hidden, self.dropout, self.training)) - batch[1]).square().mean()
 
     def training_step(self, batch):
         loss = self.loss(batch)

@@ -74,7 +74,9 @@ def test_weights_and_state_stay_where_they_are(model, tier, monkeypatch, capsys)
 
 def test_untied_weights_part_and_a_random_buffer_stays():
     model = {"class_path": "phase_models.ProjectingNet", "init_args": {"depth": 2, "tied": True}}
-    write({}, {"command": "test"}, {"command": "test", "model": {"tied": False}}, {"model": {"tied": False}}, model=model)
+    write(
+        {}, {"command": "test"}, {"command": "test", "model": {"tied": False}}, {"model": {"tied": False}}, model=model
+    )
     tied, test, same_test, untied = fit()
     assert_identical(untied["start"], tied["end"])
     assert not untied["end"]["body.0.weight"].equal(untied["end"]["body.1.weight"])
@@ -101,7 +103,10 @@ def test_an_option_that_needs_other_state_starts_it_afresh():
 
 
 def test_schedule_step_and_loss_scale_when_asked():
-    scaler = {"class_path": "torch.amp.GradScaler", "init_args": {"device": "cpu", "init_scale": 4, "growth_interval": 5}}
+    scaler = {
+        "class_path": "torch.amp.GradScaler",
+        "init_args": {"device": "cpu", "init_scale": 4, "growth_interval": 5},
+    }
     scaled = {"class_path": "lightning.pytorch.plugins.MixedPrecision"}
     scaled["init_args"] = {"precision": "16-mixed", "device": "cpu", "scaler": scaler}
     halving = {"class_path": "torch.optim.lr_scheduler.ExponentialLR", "init_args": {"gamma": 0.5}}
