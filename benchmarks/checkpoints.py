@@ -63,6 +63,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", nargs="+", default=["disk", "host"], choices=RUNS)
     parser.add_argument("--layers", type=int, default=16)
+    parser.add_argument("--format", default="ckpt", choices=["ckpt", "mdl"])
     parser.add_argument("--job", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.job:
@@ -75,7 +76,8 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             alone = None
             for job in ("train", "save", "resume"):
-                arguments = ["--runs", run, "--layers", str(options.layers), "--job", job, f"{folder}/w.ckpt"]
+                path = f"{folder}/w.{options.format}"
+                arguments = ["--runs", run, "--layers", str(options.layers), "--job", job, path]
                 process = subprocess.run([sys.executable, __file__, *arguments], capture_output=True, text=True)
                 if process.returncode:
                     sys.exit(f"The {run} run failed to {job}:\n{process.stderr}")

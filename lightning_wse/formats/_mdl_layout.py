@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 import numpy as np
+import torch
 
 TYPE = "__H5_TYPE__"
 # Our own attributes, which Cerebras's loader passes over.
@@ -13,6 +14,7 @@ VERSION_KEY = "lightning_wse_format"
 CHECKSUMS_KEY = "lightning_wse_checksums"
 # On a leaf whose type or dtype the format lacks: what its stand-in must be turned back into.
 ORIGINAL = "lightning_wse_type"
+DTYPES = {str(value).removeprefix("torch."): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 
 ALIGNMENT = 64
 PIECE = 4 * 2**20

@@ -101,6 +101,8 @@ class TensorMemory:
             if (tensor := reference()) is not None and address_of(tensor) == address:
                 copy = allocate(tensor.untyped_storage().nbytes())
                 as_bytes(copy).copy_(as_bytes(tensor.untyped_storage()))
+                start = address - address % _libc.PAGE
+                _libc.advise(start, address - start + copy.nbytes(), _libc.Advice.PAGEOUT)
                 with torch.inference_mode(tensor.is_inference()):
                     tensor.data = Layout.of(tensor).view(copy)
         del held

@@ -16,8 +16,10 @@ import numpy as np
 import torch
 
 from lightning_wse.formats import _mdl_spec
+from lightning_wse.formats._hdf5_files import Source
 from lightning_wse.formats._mdl_layout import (
     CHECKSUMS_KEY,
+    DTYPES,
     ORIGINAL,
     PIECE,
     TYPE,
@@ -87,8 +89,8 @@ def read(
             found = f"it starts with {start!r}" if start else "it is empty"
             raise _RefusedError(f"{found}, so it is damaged or not a .mdl checkpoint, which is an HDF5 file")
         memory = TensorMemory(file, scratch)
-        # The cache holds a whole row of a tensor's chunks, so that each is decoded once.
-        with contextlib.closing(memory), _torch.unobserved(), h5py.File(file, "r", rdcc_nbytes=8 * PIECE) as h5:
+        # The cache is for a row of a tensor's chunks, which neighbouring pieces share.
+        with contextlib.closing(memory), _torch.unobserved(), h5py.File(Source(file), "r", rdcc_nbytes=8 * PIECE) as h5:
             return _Reader(h5, file, memory, outline).state(entries), memory
     except _RefusedError as error:
         raise ValueError(f"Cannot load {str(path)!r}: {error}.") from None
@@ -190,7 +192,7 @@ class _Reader:
     def _tensor(self, dataset: h5py.Dataset, attributes: dict[str, Any]) -> torch.Tensor | Place:
         dtype = torch.from_numpy(np.empty(0, dataset.dtype)).dtype
         if attributes.get("is_bfloat16") or ORIGINAL in attributes:
-            dtype = vars(torch)[attributes.get(ORIGINAL, "bfloat16")]
+            dtype = DTYPES[attributes.get(ORIGINAL, "bfloat16")]
         constant = attributes[TYPE] in _CONSTANTS
         shape = tuple(map(int, attributes["shape"] if constant else dataset.shape))
         nbytes = math.prod(shape) * dtype.itemsize

@@ -17,6 +17,7 @@ import torch
 
 from lightning_wse._atomic import atomic_write
 from lightning_wse.formats import _mdl_spec
+from lightning_wse.formats._hdf5_files import Sink
 from lightning_wse.formats._mdl_layout import (
     ALIGNMENT,
     CHECKSUMS_KEY,
@@ -142,28 +143,8 @@ def _numpy_dtype(dtype: torch.dtype) -> np.dtype | None:
     return np.dtype(name) if hasattr(np, name) or name == "bool" else None
 
 
-class _Sink:
-    """What HDF5 writes its own records to. It cannot close a file after a failed write, so it never sees one."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
-        self.error: OSError | None = None
-
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        def call(*arguments: Any) -> Any:
-            try:
-                return 0 if self.error else getattr(self._file, name)(*arguments)
-            except OSError as error:
-                self.error = error
-                return 0
-
-        if name not in ("read", "readinto", "write", "seek", "tell", "truncate", "flush"):
-            raise AttributeError(name)
-        return call
-
-
 def _write(spec: bytes, leaves: dict[str, _Leaf], file: IO[bytes]) -> None:
-    sink = _Sink(file)
+    sink = Sink(file)
     checksums = [zlib.crc32(spec)]
     try:
         # From the format of HDF5 1.8 on, its own records have checksums.

@@ -1,4 +1,4 @@
-"""Writes and reads ordinary Lightning checkpoints without holding the whole file in memory."""
+"""Writes and reads Lightning checkpoints, as .ckpt or .mdl, without holding the whole file in memory."""
 
 from pathlib import Path
 from typing import Any
@@ -6,9 +6,19 @@ from typing import Any
 from lightning.pytorch.plugins import AsyncCheckpointIO, CheckpointIO, TorchCheckpointIO
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
+from lightning_wse.formats import MdlCheckpointIO
+from lightning_wse.formats._mdl_lightning import is_named_mdl, to_model_zoo
+from lightning_wse.plugin import _checkpoint_mdl
 from lightning_wse.plugin._checkpoint_reader import fetch, read
 from lightning_wse.plugin._checkpoint_writer import write_checkpoint
 from lightning_wse.streaming import _machine
+
+
+def write_as_named(checkpoint: dict[str, Any], path: str | Path, *, follow_link: bool = True) -> None:
+    if is_named_mdl(path):
+        _checkpoint_mdl.write(to_model_zoo(checkpoint, path), path, None, follow_link=follow_link)
+    else:
+        write_checkpoint(checkpoint, path, follow_link=follow_link)
 
 
 class StreamingCheckpointIO(TorchCheckpointIO):
@@ -20,12 +30,14 @@ class StreamingCheckpointIO(TorchCheckpointIO):
                 f"save_checkpoint was given storage_options={storage_options!r}, which only a CheckpointIO of your own "
                 "can use. Set a remote file system's options in fsspec's configuration."
             )
-        write_checkpoint(checkpoint, path)
+        write_as_named(checkpoint, path)
 
     def load_checkpoint(
         self, path: str | Path, map_location: Any = None, weights_only: bool | None = None
     ) -> dict[str, Any]:
         if map_location is not None:
+            if is_named_mdl(path):
+                return MdlCheckpointIO().load_checkpoint(path, map_location)
             return super().load_checkpoint(path, map_location, weights_only is not False)
         scratch = _machine.default_folder()
         with fetch(path, scratch) as file:
@@ -42,4 +54,4 @@ def checkpoint_io_for(plugin: CheckpointIO) -> CheckpointIO:
                 "lets the previous checkpoint be deleted before the new one is written. Remove it from `plugins`."
             )
         layer = getattr(layer, "checkpoint_io", None)
-    return StreamingCheckpointIO() if type(plugin) is TorchCheckpointIO else plugin
+    return StreamingCheckpointIO() if type(plugin) in (TorchCheckpointIO, MdlCheckpointIO) else plugin

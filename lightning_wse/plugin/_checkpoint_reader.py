@@ -18,6 +18,9 @@ import torch
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
+from lightning_wse.formats import _mdl_reader
+from lightning_wse.formats._mdl_lightning import from_model_zoo
+from lightning_wse.formats._mdl_memory import TensorMemory
 from lightning_wse.plugin._checkpoint_mapping import TENSOR_RECORD, ZIP_START, MappedFile, is_mappable
 from lightning_wse.streaming import _machine
 from lightning_wse.streaming._sizes import MIB
@@ -27,6 +30,8 @@ LIGHTNING_VERSION = "pytorch-lightning_version"
 _LEGACY = pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol=2)
 _FOLDER_ATTRIBUTE = 0x10
 _PIECE = 4 * MIB
+
+Mapped = MappedFile | TensorMemory
 
 
 class CheckpointError(RuntimeError, ValueError):
@@ -38,7 +43,10 @@ class CheckpointError(RuntimeError, ValueError):
 
 
 def fetch(path: str | Path, scratch: Path) -> IO[bytes]:
-    """The checkpoint as an open local file whose checksums hold. A download has no name, and lies in ``scratch``."""
+    """The checkpoint as an open local file. A download has no name, and lies in ``scratch``.
+
+    A torch archive is verified here, and a .mdl file as it is read.
+    """
     with contextlib.ExitStack() as stack:
         file = stack.enter_context(open_checkpoint(path, scratch))
         _verify(file, path, tensors=True)
@@ -46,8 +54,10 @@ def fetch(path: str | Path, scratch: Path) -> IO[bytes]:
     return file
 
 
-def read(file: IO[bytes], path: str | Path, scratch: Path, weights_only: bool | None) -> tuple[Any, MappedFile | None]:
+def read(file: IO[bytes], path: str | Path, scratch: Path, weights_only: bool | None) -> tuple[Any, Mapped | None]:
     """What a file from ``fetch`` holds, and the mapping that its tensors view, unless it cannot be mapped."""
+    if _mdl_reader.is_hdf5(file):
+        return _read_mdl(file, path, scratch, outline=False)
     with _unpickling(file, path):
         mappable = is_mappable(file)
     mapped = MappedFile(file, scratch) if mappable else None
@@ -58,12 +68,22 @@ def read(file: IO[bytes], path: str | Path, scratch: Path, weights_only: bool | 
 
 
 def read_outline(path: str, weights_only: bool | None) -> dict[str, Any]:
-    """A local checkpoint with its tensors on the meta device. Their data is neither read nor verified."""
+    """A local checkpoint with its large tensors on the meta device. Their data is neither read nor verified."""
     with _open_local(path, path) as file:
+        if _mdl_reader.is_hdf5(file):
+            return check_kind(_read_mdl(file, path, _machine.default_folder(), outline=True)[0], path)
         _verify(file, path, tensors=False)
         with _unpickling(file, path):
             checkpoint = torch.load(file, "meta", weights_only=weights_only is not False, mmap=False)
     return check_kind(checkpoint, path)
+
+
+def _read_mdl(file: IO[bytes], path: str | Path, scratch: Path, *, outline: bool) -> tuple[Any, TensorMemory]:
+    try:
+        state, memory = _mdl_reader.read(file, path, scratch, outline=outline)
+        return from_model_zoo(state, path), memory
+    except ValueError as error:
+        raise CheckpointError(str(error)) from None
 
 
 def check_kind(checkpoint: Any, path: str | Path) -> dict[str, Any]:
@@ -120,7 +140,7 @@ def _open_local(name: str, path: str | Path) -> IO[bytes]:
         raise _not_found(path) from None
     except IsADirectoryError:
         raise CheckpointError.about(
-            path, "it is a folder. Name a .ckpt file. A sharded checkpoint must be consolidated into one first."
+            path, "it is a folder. Name a .ckpt or .mdl file. A sharded checkpoint must be consolidated into one first."
         ) from None
 
 
@@ -132,7 +152,7 @@ def _not_found(path: str | Path) -> FileNotFoundError:
 def _verify(file: IO[bytes], path: str | Path, *, tensors: bool) -> None:
     """``torch.load`` does not look at the checksums that ``torch.save`` writes."""
     start = file.read(len(_LEGACY))
-    if start == _LEGACY:
+    if start == _LEGACY or _mdl_reader.is_hdf5(file):
         return
     if not start:
         raise _damaged(path, "it is empty")

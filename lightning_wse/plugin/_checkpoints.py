@@ -8,21 +8,22 @@ from pathlib import Path
 from typing import IO, Any, cast
 
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.trainer.states import TrainerFn
 
 from lightning_wse._atomic import atomic_link
+from lightning_wse.formats._mdl_lightning import LEFT_OUT, warn_of_left_out
 from lightning_wse.plugin import _frozen
 from lightning_wse.plugin._checkpoint_fit import check_fit
-from lightning_wse.plugin._checkpoint_io import StreamingCheckpointIO, checkpoint_io_for
-from lightning_wse.plugin._checkpoint_mapping import MappedFile
+from lightning_wse.plugin._checkpoint_io import StreamingCheckpointIO, checkpoint_io_for, write_as_named
 from lightning_wse.plugin._checkpoint_reader import (
     LIGHTNING_VERSION,
     CheckpointError,
+    Mapped,
     check_kind,
     fetch,
     not_lightning,
     read,
 )
-from lightning_wse.plugin._checkpoint_writer import write_checkpoint
 from lightning_wse.plugin._ranks import Ranks
 from lightning_wse.plugin._sweeper import sweeping, sweeping_behind
 
@@ -34,7 +35,7 @@ class Checkpoints(Ranks):
     _saved_path: str | Path | None = None
     _loaded_path: str | Path = "the checkpoint"
     # From the load of a checkpoint until the loop starts: its mapping, and the sweep that keeps it out of memory.
-    _loading: tuple[MappedFile, contextlib.ExitStack] | None = None
+    _loading: tuple[Mapped, contextlib.ExitStack] | None = None
 
     def set_world_ranks(self) -> None:
         super().set_world_ranks()
@@ -66,7 +67,7 @@ class Checkpoints(Ranks):
                 checkpoint = self._base.leave_out(checkpoint, module)
             if self._streams_files and storage_options is None and self._is_last_link(Path(path)):
                 # Writing through it would overwrite one of the best checkpoints.
-                write_checkpoint(checkpoint, path, follow_link=False)
+                write_as_named(checkpoint, path, follow_link=False)
             else:
                 self.checkpoint_io.save_checkpoint(checkpoint, path, storage_options=storage_options)
 
@@ -126,7 +127,7 @@ class Checkpoints(Ranks):
                 file = file or stack.enter_context(fetch(path, scratch))
             yield file
 
-    def _start_loading(self, mapped: MappedFile) -> None:
+    def _start_loading(self, mapped: Mapped) -> None:
         """The sweep outlasts this call, because callbacks read the checkpoint and write the weights between ours."""
         store = self._engine.store
 
@@ -164,6 +165,8 @@ class Checkpoints(Ranks):
             check_fit(module, checkpoint["state_dict"], path, strict)
         with self._failing_together(), self._engine.loading(module):
             super().load_model_state_dict(checkpoint, strict)
+        if LEFT_OUT in checkpoint and module.trainer.state.fn == TrainerFn.FITTING:
+            warn_of_left_out(checkpoint, path)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):

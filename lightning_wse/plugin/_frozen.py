@@ -11,6 +11,7 @@ import torch
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
+from lightning_wse.formats._mdl_layout import DTYPES
 from lightning_wse.plugin._checkpoint_reader import CheckpointError
 from lightning_wse.streaming import _torch
 from lightning_wse.streaming._tensors import address_of, is_plain
@@ -20,7 +21,6 @@ _VERSION = 1
 # WeightAveraging saves the average as the first of these, and the model's own weights as the second.
 _SECTIONS = ("state_dict", "current_model_state")
 _TRUE_PRECISIONS = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
-_DTYPES = {str(value).removeprefix("torch."): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 _PIECE = 2**19  # Elements.
 
 Fingerprint = dict[str, Any]
@@ -109,11 +109,11 @@ def _parameters(module: torch.nn.Module) -> dict[str, Tensor]:
 
 
 def _is(weight: Any, fingerprint: Fingerprint) -> bool:
-    return getattr(weight, "dtype", None) == _DTYPES[fingerprint["dtype"]] and _converts_to(weight, fingerprint)
+    return getattr(weight, "dtype", None) == DTYPES[fingerprint["dtype"]] and _converts_to(weight, fingerprint)
 
 
 def _converts_to(weight: Any, fingerprint: Fingerprint) -> bool:
-    dtype = _DTYPES.get(fingerprint["dtype"])
+    dtype = DTYPES.get(fingerprint["dtype"])
     comparable = isinstance(weight, Tensor) and is_plain(weight)
     return comparable and dtype is not None and _fingerprint(weight, dtype) == fingerprint
 

@@ -191,6 +191,16 @@ def test_a_changed_byte_is_noticed_or_harmless(path):
     assert refused > 4100 * 4 // 97
 
 
+def test_a_broken_table_of_strings_does_not_hang(path):
+    save_mdl({"name": "gpt"}, path)
+    whole = bytearray(path.read_bytes())
+    start = whole.index(b"GCOL") + 16
+    whole[start : start + 16] = bytes(16)
+    path.write_bytes(whole)
+    with pytest.raises(ValueError, match="damaged"):
+        load_mdl(path)
+
+
 def test_foreign_short_and_newer_files_are_refused(path):
     def refused(message):
         with pytest.raises(ValueError, match=rf"x\.mdl.*{message}"):

@@ -4,12 +4,17 @@ import contextlib
 import functools
 import resource
 
+import h5py
 import lightning as L
 import psutil
 import pytest
 import torch
 from harness import MIB, batches, make_trainer, peak_growth
 from lightning.pytorch.callbacks import WeightAveraging
+
+from lightning_wse.formats import load_mdl, save_mdl
+from lightning_wse.plugin._checkpoint_mdl import reading, write
+from lightning_wse.streaming._store import Store
 
 TIERS = {"host": {"memoryx": "host"}, "disk": {"memoryx": "disk", "device_budget": "64MiB"}}
 WEIGHTS = 192 * MIB
@@ -63,20 +68,20 @@ def best_of_three(test):
     return attempts
 
 
-@pytest.mark.parametrize("tier", TIERS)
+@pytest.mark.parametrize(("tier", "name"), [("host", "a.ckpt"), ("disk", "a.ckpt"), ("disk", "a.mdl")])
 @best_of_three
-def test_scenario_15_saving_resuming_and_testing_make_no_copy(tier, tmp_path):
+def test_scenario_15_saving_resuming_and_testing_make_no_copy(tier, name, tmp_path):
     trainer, module = start(tier, 1.0)
     trainer.fit(module, batches(1))
     with peak_growth() as saving:
-        trainer.save_checkpoint(tmp_path / "a.ckpt")
-    assert (tmp_path / "a.ckpt").stat().st_size > 2 * WEIGHTS
+        trainer.save_checkpoint(tmp_path / name)
+    assert (tmp_path / name).stat().st_size > 2 * WEIGHTS
 
     trainer, module = start(tier, 2.0)
     with peak_growth() as testing:
-        assert trainer.test(module, batches(1), ckpt_path=tmp_path / "a.ckpt", verbose=False) == [{"last": 1.0}]
+        assert trainer.test(module, batches(1), ckpt_path=tmp_path / name, verbose=False) == [{"last": 1.0}]
     with peak_growth() as resuming:
-        trainer.fit(module, batches(1), ckpt_path=tmp_path / "a.ckpt")
+        trainer.fit(module, batches(1), ckpt_path=tmp_path / name)
     assert trainer.optimizers[0].state[module.table]["sum"][-1] == 1.0
     optimizer_state = WEIGHTS if tier == "host" else 0
     assert max(saving[0], testing[0], resuming[0] - optimizer_state) < ALLOWED
@@ -134,3 +139,20 @@ def test_scenario_15_a_checkpoint_larger_than_ram_opens(tmp_path):
     loaded = make_trainer("host").strategy.load_checkpoint(tmp_path / "a.ckpt")["state_dict"]
     assert [int(part[-1]) for part in loaded.values()] == [0] * count
     (tmp_path / "a.ckpt").unlink()
+
+
+@best_of_three
+def test_scenario_15_a_compressed_mdl_file_is_read_and_kept_without_a_copy(tmp_path):
+    save_mdl({"w": None}, tmp_path / "a.mdl")
+    with h5py.File(tmp_path / "a.mdl", "r+") as file:
+        del file["w"], file.attrs["lightning_wse_format"]
+        data = file.create_dataset("w", data=torch.ones(WEIGHTS // 4096, 1024), compression=32004)
+        data.attrs["__H5_TYPE__"] = "TorchTensorH5Type"
+    store = Store(tmp_path)
+    store.move_to_disk()
+    with peak_growth() as growth:
+        with reading(tmp_path / "a.mdl", store) as state:
+            kept = state["w"]
+        write({"w": kept}, tmp_path / "a.mdl", store)
+    assert growth[0] < ALLOWED
+    assert load_mdl(tmp_path / "a.mdl")["w"][-1, -1] == 1

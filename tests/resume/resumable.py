@@ -124,14 +124,14 @@ class Busy(Job):
 class Saver(L.Callback):
     """Saves in each call of the given hooks, and notes how many events came before."""
 
-    def __init__(self, folder, *hooks):
-        self.folder, self.saved = folder, []
+    def __init__(self, folder, *hooks, suffix=".ckpt"):
+        self.folder, self.suffix, self.saved = folder, suffix, []
         for hook in hooks:
             setattr(self, hook, self.save)
 
     def save(self, trainer, module, *_):
         if not trainer.sanity_checking:
-            path = self.folder / f"{len(self.saved)}.ckpt"
+            path = self.folder / f"{len(self.saved)}{self.suffix}"
             trainer.save_checkpoint(path, weights_only=False)
             self.saved.append((path, len(module.events)))
 

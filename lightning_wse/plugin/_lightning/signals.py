@@ -94,7 +94,7 @@ def is_source_and_last(trainer: "pl.Trainer", path: str) -> bool:
 
 def _warn_if_overtaken(path: str) -> None:
     files = get_filesystem(path)
-    beside = [each for each in files.ls(os.path.dirname(path), detail=False) if each.endswith(".ckpt")]
+    beside = [each for each in files.ls(os.path.dirname(path), detail=False) if each.endswith((".ckpt", ".mdl"))]
     newest = max(filter(files.exists, beside), key=files.modified)
     if files.modified(newest) > files.modified(path):
         rank_zero_warn(f"ckpt_path='last' takes {path}, but {newest} is newer. To use that one, pass its path.")
