@@ -13,7 +13,7 @@ from lightning_wse.data._settings import Sinks
 from lightning_wse.data._source import Source
 
 PADDING = -1  # In the place of a sample's number: zeros, which the loss mask leaves out.
-_ROWS = ("input_ids", "attention_mask", "labels", "attention_span", "position_ids")
+ROWS = ("input_ids", "attention_mask", "labels", "attention_span", "position_ids")
 _MINOR_WEIGHT = 0.05  # A source of no more than this need not be read through in an epoch.
 
 
@@ -50,7 +50,7 @@ class TokenDataset(Dataset[dict[str, Tensor] | Exception]):
 
     def __init__(self, mixture: Mixture, use_vsl: bool, sinks: Sequence[Sinks]) -> None:
         self._mixture = mixture
-        self._names = _ROWS if use_vsl else _ROWS[:3]
+        self._names = ROWS if use_vsl else ROWS[:3]
         self._sinks = sinks
         self._length = mixture.sources[0].sequence_length
         path, shape = mixture.sources[0].first_file

@@ -3,7 +3,7 @@
 import warnings
 
 from lightning_wse.data._dataset import Mixture, TokenDataset
-from lightning_wse.data._files import check_alike, scan
+from lightning_wse.data._files import TokenFile, check_alike, scan
 from lightning_wse.data._identity import Identity
 from lightning_wse.data._loader import BatchLoader
 from lightning_wse.data._order import SampleOrder
@@ -79,12 +79,16 @@ class GptHDF5MapDataProcessor:
         self._pad_last = pad_last
         self._use_vsl = use_vsl
         self._vocab_size = vocab_size
-        self._use_worker_cache = use_worker_cache
+        self._without_effect = {"use_worker_cache": "outside a Cerebras cluster"} if use_worker_cache else {}
         self._worker_options = {
             "num_workers": num_workers,
             "prefetch_factor": optional["prefetch_factor"],
             "persistent_workers": persistent_workers and num_workers > 0,
         }
+
+    def notices(self) -> list[str]:
+        """The names of the settings that were given and have no effect here."""
+        return list(self._without_effect)
 
     def create_dataloader(self, *, rewind: bool = False) -> BatchLoader:
         """Checks every file and returns an iterable of batches, with `len`, `state_dict` and `load_state_dict`.
@@ -92,8 +96,8 @@ class GptHDF5MapDataProcessor:
         Args:
             rewind: Start every pass at the beginning, as evaluation needs. Otherwise each pass carries on.
         """
-        if self._use_worker_cache:
-            warnings.warn("use_worker_cache has no effect outside a Cerebras cluster.", stacklevel=2)
+        for name, where in self._without_effect.items():
+            warnings.warn(f"{name} has no effect {where}.", stacklevel=2)
         mixture = self._open()
         order = SampleOrder(
             samples=self._num_samples or len(mixture),
@@ -118,10 +122,15 @@ class GptHDF5MapDataProcessor:
         identity = Identity(self._sources, mixture, order, self._sort_files)
         return BatchLoader(dataset, order, identity, pad_last=self._pad_last, rewind=rewind, **self._worker_options)
 
+    def _row_order(self, file: TokenFile) -> list[int] | None:
+        """Where each row of a sample is stored, unless they are in the usual order."""
+        return None
+
     def _open(self) -> Mixture:
         sources = []
         for folders, subset, _ in self._sources:
-            source = Source(scan(folders, self._sort_files), subset, self._max_sequence_length, self._vocab_size)
+            files = scan(folders, self._sort_files)
+            source = Source(files, subset, self._max_sequence_length, self._vocab_size, self._row_order(files[0]))
             if not len(source):
                 remedy = "Add data" if subset == ((0, 1),) else "Add data, or widen data_subset"
                 raise ValueError(f"data_dir {', '.join(map(str, folders))} gives 0 samples. {remedy}.")

@@ -24,13 +24,19 @@ class Source:
     """The files laid end to end, cut down to a subset."""
 
     def __init__(
-        self, files: Sequence[TokenFile], subset: Subset, max_sequence_length: int | None, vocab_size: int | None
+        self,
+        files: Sequence[TokenFile],
+        subset: Subset,
+        max_sequence_length: int | None,
+        vocab_size: int | None,
+        row_order: list[int] | None = None,
     ) -> None:
         path, shape = self.first_file = files[0]
         self._files = files
         self._starts = [0, *itertools.accumulate(file.shape[0] for file in files)]
         self._is_corpus = len(shape) == 1
         self._vocab_size = vocab_size
+        self._rows = row_order or slice(None)
         self._open: OrderedDict[int, h5py.Dataset] = OrderedDict()
         self._pid = os.getpid()
         if self._is_corpus:
@@ -83,7 +89,7 @@ class Source:
             inputs, labels = tokens[:-1].reshape(-1, length), tokens[1:].reshape(-1, length)
             samples = np.stack((inputs, np.ones_like(inputs), labels), axis=1)
         else:
-            samples = self._read(start, stop)
+            samples = self._read(start, stop)[:, self._rows]
         if self._vocab_size is not None:
             self._check_ids(samples[:, 0:3:2], start, self._vocab_size)
         return samples
