@@ -14,6 +14,8 @@ from lightning_wse.loggers._base import Logger
 
 _RUN_FOLDER = re.compile(r"(?:offline-)?run-(\d{8}_\d{6})-(.+)")
 _RESUME = ("auto", "allow", "must", "never")
+# wandb has one open run in a process. If one of these loggers opened it: its id, and the last logger to take it up.
+_holders: "dict[str, WandbLogger]" = {}
 
 
 class WandbLogger(Logger, loggers.WandbLogger):
@@ -50,7 +52,6 @@ class WandbLogger(Logger, loggers.WandbLogger):
         self._run_id, self._resume = run_id, resume
         self._folder: Path | None = None
         self._run: Any = None
-        self._started_run = False
         self._early_hparams: list[Any] = []
         loggers.WandbLogger.__init__(self, id=run_id, **self._options)
 
@@ -61,9 +62,11 @@ class WandbLogger(Logger, loggers.WandbLogger):
     @property
     def experiment(self) -> Any:
         """Lightning asks for it before any hook has named the folder, and accepts that there is none."""
+        import wandb
+
         if self._folder is None:
             raise AttributeError("WandbLogger has no run until a trainer starts.")
-        if self._run is None and getattr(rank_zero_only, "rank", 0) == 0:
+        if (self._run is None or self._run is not wandb.run) and getattr(rank_zero_only, "rank", 0) == 0:
             self._start(self._folder)
         return super().experiment
 
@@ -74,9 +77,13 @@ class WandbLogger(Logger, loggers.WandbLogger):
         runs = [found.groups() for each in folder.glob("wandb/*") if (found := _RUN_FOLDER.fullmatch(each.name))]
         run_id = self._run_id or (max(runs)[1] if runs and self._resume != "never" else None)
         resume = "allow" if self._resume == "auto" else self._resume
-        # A run that is still open, such as the last phase's or the user's own, goes on.
-        self._started_run = wandb.run is None
+        # The user's own run goes on, and so does the last phase's. That of another model_dir does not.
+        ours = wandb.run is None or _holders.pop(wandb.run.id, None) is not None
+        if ours and wandb.run is not None and wandb.run.id != run_id:
+            wandb.run.finish()
         self._run = wandb.run or wandb.init(dir=str(folder), id=run_id, resume=resume, **self._options)
+        if ours:
+            _holders[self._run.id] = self
         self._run.define_metric("global_step")
         self._run.define_metric("*", step_metric="global_step", step_sync=True)
         self._run_id, self._resume = self._run.id, "allow"
@@ -107,7 +114,8 @@ class WandbLogger(Logger, loggers.WandbLogger):
         """Lightning's call, with a status, ends only one of the trainer's runs."""
         if status is None and self._run is not None:
             run, self._run = self._run, None
-            if self._started_run:
+            if _holders.get(run.id) is self:
+                del _holders[run.id]
                 run.finish()
 
 
