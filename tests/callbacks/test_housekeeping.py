@@ -1,9 +1,7 @@
-import http.server
 import json
 import logging
 import os
 import sys
-import threading
 
 import pytest
 import torch
@@ -179,28 +177,6 @@ def test_the_hugging_face_cache_moves_even_after_its_import(tmp_path, monkeypatc
     fit(tmp_path, C.HFCacheDir(tmp_path), train=rows(1))
     assert {os.environ[name] for name in names} == {str(tmp_path)}
     assert str(tmp_path / "hub") == constants.HF_HUB_CACHE
-
-
-@pytest.fixture
-def mail(monkeypatch):
-    """A loopback server. The path says how it answers."""
-    received, released = [], threading.Event()
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_POST(self):
-            received.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            if self.path == "/silent":
-                released.wait(30)
-            else:
-                self.send_response(int(self.path[1:]))
-                self.end_headers()
-
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        yield f"http://127.0.0.1:{server.server_port}", received
-        released.set()
-        server.shutdown()
 
 
 class Failing(Regression):

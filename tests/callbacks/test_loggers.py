@@ -93,12 +93,7 @@ def test_wandb_names_its_extra():
         WandbLogger()
 
 
-def test_wandb_continues_the_run_in_model_dir(tmp_path, monkeypatch):
-    for name in ("CACHE", "CONFIG", "DATA"):
-        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / name))
-    monkeypatch.setenv("WANDB_MODE", "offline")
-    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    wandb = pytest.importorskip("wandb")
+def test_wandb_continues_the_run_in_model_dir(tmp_path, wandb):
     seen = []
 
     class Look(Callback):
