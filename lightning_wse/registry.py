@@ -2,18 +2,15 @@
 
 from collections.abc import Mapping
 
-from lightning_wse.data import GptHDF5MapDataProcessor
+from lightning_wse.data._registry import PROCESSORS
 from lightning_wse.models._registry import MODELS
 
 __all__ = ["get_data_processor", "get_model"]
 
-# The streaming processor reads the same files. Here it shuffles all samples, and not a buffer of them.
-_DATA_PROCESSORS = dict.fromkeys(("GptHDF5MapDataProcessor", "GptHDF5DataProcessor"), GptHDF5MapDataProcessor)
-
 
 def get_data_processor(name: str) -> type:
     """The class, which takes a file's keys as keywords and can be a `DataLoader`'s `input_fn`."""
-    return _get("data processor", name, _DATA_PROCESSORS)
+    return _get("data processor", name, PROCESSORS)
 
 
 def get_model(name: str) -> type:

@@ -78,7 +78,15 @@ class TrainingLoop(LoopCallback):
 
     def _steps(self, global_step: int, batches: int | None) -> int:
         """The length of a fit that starts at ``global_step``, from a loader with that many ``batches``."""
-        limits = [self.num_steps]
+        return self._limited(global_step, self.num_epochs and self.num_epochs * self._steps_in_epoch(batches))
+
+    def _least_final_step(self, global_step: int) -> int:
+        """Without the loader, all that is known of some epochs is that they have a step."""
+        return global_step + self._limited(global_step, self.num_epochs and 1)
+
+    def _limited(self, global_step: int, by_epochs: int | None) -> int:
+        self._check_limited()
+        limits = [self.num_steps, by_epochs]
         if self.max_steps is not None:
             if self.max_steps <= global_step:
                 raise ValueError(
@@ -86,8 +94,6 @@ class TrainingLoop(LoopCallback):
                     "or use num_steps, which counts from here."
                 )
             limits.append(self.max_steps - global_step)
-        if self.num_epochs is not None:
-            limits.append(self.num_epochs * self._steps_in_epoch(batches))
         return min(limit for limit in limits if limit is not None)
 
     def _steps_in_epoch(self, batches: int | None) -> int:

@@ -14,8 +14,12 @@ from torch.overrides import TorchFunctionMode
 from lightning_wse.plugin._checkpoint_reader import CheckpointError
 from lightning_wse.streaming._tensors import is_plain
 
+_ADVICE = "Build the model as it was when saved, or adapt the weights in its on_load_checkpoint."
 
-def check_fit(module: torch.nn.Module, weights: Mapping[str, Any], path: str | Path, strict: bool) -> None:
+
+def check_fit(
+    module: torch.nn.Module, weights: Mapping[str, Any], path: str | Path, strict: bool, advice: str = _ADVICE
+) -> None:
     """torch copies every weight that fits before it complains about the rest."""
     own = module.state_dict()
     same_keys = not strict or own.keys() == weights.keys()
@@ -30,7 +34,6 @@ def check_fit(module: torch.nn.Module, weights: Mapping[str, Any], path: str | P
         found = [textwrap.shorten(line, 300) for line in lines[:8]]
         if len(lines) > len(found):
             found.append(f"and {len(lines) - len(found)} more.")
-        advice = "Build the model as it was when saved, or adapt the weights in its on_load_checkpoint."
         problem = "\n  ".join(["it does not fit the model, and no weight was changed.", *found])
         raise CheckpointError.about(path, f"{problem}\n{advice}") from None
 

@@ -20,6 +20,8 @@ from lightning_wse.recipe._record import Record
 from lightning_wse.recipe._run import Run
 from lightning_wse.recipe._save_config import SaveNumberedConfig
 from lightning_wse.recipe._self_managed import SelfManagedRun
+from lightning_wse.recipe._self_managed_check import check_succession, without_effect
+from lightning_wse.trainer._trainer import notice_of
 
 
 def run(command: str, args: Sequence[str], ckpt_paths: Sequence[str] = ()) -> None:
@@ -29,18 +31,14 @@ def run(command: str, args: Sequence[str], ckpt_paths: Sequence[str] = ()) -> No
     first, method = recipe.phases[0], "validate" if command == "validate_all" else command
     if recipe.check_only:
         print(_plan(recipe, as_json=False))
+        notify(f"{recipe.place}: the backend only checks (compile_only or validate_only), so `{command}` stops here.")
     elif command == "fit" and first.keeps_own_checkpoints:
         SelfManagedRun(recipe, _outlines(recipe.phases, command)).fit()
     elif command == "fit" and recipe.has_phases:
         Run(recipe, _outlines(recipe.phases, command)).run()
     elif first.keeps_own_checkpoints:
-        paths = _expanded(ckpt_paths)
-        command = method if paths else command
         phases = [recipe.parse(each.index, method) if each.command != method else each for each in recipe.phases]
-        evaluation = SelfManagedRun(recipe, _outlines(phases, command))
-        starts: Sequence[str | None] = paths or [recipe.ckpt_path]
-        for path in starts:
-            evaluation.evaluate(command, path)
+        SelfManagedRun(recipe, _outlines(phases, command)).evaluate(command, _expanded(ckpt_paths))
     elif command == "validate_all":
         if not ckpt_paths or recipe.ckpt_path:
             raise UsageError("validate_all takes its checkpoints from --ckpt_paths, as in --ckpt_paths 'out/*.ckpt'.")
@@ -100,10 +98,19 @@ def _unrun(args: Sequence[str]) -> Recipe:
     return recipe
 
 
+def _unrun_outlines(recipe: Recipe, *, with_data: bool) -> list[Outline]:
+    outlines = _outlines(recipe.phases, None, with_data=with_data)
+    if recipe.phases[0].keeps_own_checkpoints:
+        check_succession(outlines)
+        if names := [*recipe.notices, *without_effect(outlines)]:
+            notify(f"{recipe.place}: {notice_of(names)}")
+    return outlines
+
+
 def _plan(recipe: Recipe, as_json: bool) -> str:
     # Standard output is the plan's alone, whatever the user's modules print.
     with contextlib.redirect_stdout(sys.stderr):
-        plans = [plan_of(each) for each in _outlines(recipe.phases, None, with_data=False)]
+        plans = [plan_of(each) for each in _unrun_outlines(recipe, with_data=False)]
     return json.dumps({"phases": plans}, indent=2) if as_json else as_table(plans)
 
 
@@ -113,7 +120,7 @@ def plan(args: Sequence[str], *, as_json: bool) -> None:
 
 def check(args: Sequence[str]) -> None:
     recipe = _unrun(args)
-    count = len(_outlines(recipe.phases, None))
+    count = len(_unrun_outlines(recipe, with_data=True))
     print(f"{recipe.place or 'The recipe'} is valid ({count} phase{'s' * (count > 1)}).")
 
 

@@ -13,7 +13,7 @@ from lightning_wse.recipe._errors import UsageError, placed
 from lightning_wse.recipe._limits import MAX_PHASES
 from lightning_wse.recipe._messages import nearest
 from lightning_wse.recipe._parser import Layer
-from lightning_wse.recipe._phase import OWN_KEYS, Phase, check_own_keys, label_of, notify, replacing_classes
+from lightning_wse.recipe._phase import OWN_KEYS, Phase, check_own_keys, label_of, replacing_classes
 
 _PRINT_FLAGS = ("skip_default", "skip_unset")
 
@@ -24,6 +24,9 @@ class Recipe:
     def __init__(self, command: str | None, args: Sequence[str]) -> None:
         self.command = command
         self.check_only = False
+        # Of a Model Zoo file: the settings without effect, and each phase in that form.
+        self.notices: list[str] = []
+        self.params: list[dict[str, Any]] = []
         self._spell: Callable[[str], str] = str
         flags, rest = _modelzoo.split_flags(list(args))
         self.files, self.options = recipes_and_options(rest)
@@ -37,16 +40,14 @@ class Recipe:
         self.print_flags, self.options = take(self.options, "--print_config")
         self._given_ckpt_paths, self.options = take(self.options, "--ckpt_path")
 
-    def _read(self, source: str, flags: Any) -> Layer:
+    def _read(self, source: str, flags: _modelzoo.Flags) -> Layer:
         path = "" if _yaml.is_inline(source) and not os.path.exists(source) else source
         with placed(path or "--config"):
             document = _yaml.read(path) if path else _yaml.load(source.encode())
             if _modelzoo.recognizes(document):
                 translation = _modelzoo.translate(document, self.command, flags)
                 document, self.check_only = translation.config, translation.check_only
-                self._spell = translation.spell
-                for notice in translation.notices:
-                    notify(f"{path}: {notice}")
+                self._spell, self.notices, self.params = translation.spell, translation.notices, translation.params
         return Layer(document, path)
 
     @property

@@ -1,10 +1,12 @@
 """Runs the phases of a module that keeps its own checkpoints, limits and logs, as Model Zoo's adapter does."""
 
 import contextlib
+import os
+import uuid
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
-from lightning.pytorch import LightningModule
+from lightning.pytorch import Trainer
 
 from lightning_wse.recipe import _progress
 from lightning_wse.recipe._backend import Backend, Boundaries, lock
@@ -12,48 +14,55 @@ from lightning_wse.recipe._check import Outline, freeze
 from lightning_wse.recipe._phase import Phase, notify
 from lightning_wse.recipe._recipe import Recipe
 from lightning_wse.recipe._record import Entry, Record
+from lightning_wse.recipe._self_managed_check import check_files, check_succession, follows, module_of, without_effect
 from lightning_wse.recipe._settings import changed_keys, digest, flat_settings, is_circumstance
 from lightning_wse.recipe._weights import Heir
+from lightning_wse.trainer import ModelZooModule
+from lightning_wse.trainer._phase import PhaseContext
+
+# A rerun with another value of one of these is a new phase, and not the old one going on.
+_DEFINING = ("model", "optimizer", "schedulers", "seed")
 
 
 class SelfManagedRun:
     def __init__(self, recipe: Recipe, outlines: Sequence[Outline]) -> None:
+        check_succession(outlines)
         self._recipe = recipe
         self._outlines = outlines
         self._config = recipe.dump()
+        self._notices: list[str] | None = [*recipe.notices, *without_effect(outlines)]
         self._backend = Backend()
         self._identities: list[str] = []
         for each in outlines:
             settings = each.phase.builder.settings
-            arguments = settings["model"].get("init_args", {})
-            defining = {key: arguments.get(key) for key in each.model._identity_keys}  # type: ignore[union-attr]
+            defining = {key: settings["model"].get("init_args", {}).get(key) for key in _DEFINING}
+            training = ((settings.get("data") or {}).get("init_args") or {}).get("train", settings.get("data"))
             # A phase that follows a new one is new too.
-            self._identities.append(digest([self._identities[-1:], defining, _samples(settings.get("data"))]))
+            self._identities.append(digest([self._identities[-1:], defining, _samples(training)]))
         # What the last phase of this process left.
         self._state: Any = None
         self._weights: dict[str, Any] = {}
 
-    def evaluate(self, command: str, ckpt_path: str | None) -> None:
+    def _context(self, phase: Phase, **known: Any) -> PhaseContext:
+        params = self._recipe.params[phase.index] if phase.index < len(self._recipe.params) else None
+        notices, self._notices = self._notices, None
+        return PhaseContext(phase.index + 1, config=self._config, params=params, notices=notices, **known)
+
+    def evaluate(self, command: str, ckpt_paths: Sequence[str]) -> None:
+        """Each phase in turn. Without ``ckpt_paths``, each takes the checkpoints that it names itself."""
+        ckpt_paths = ckpt_paths or [path for path in [self._recipe.ckpt_path] if path]
         for outline in self._outlines:
-            outline.check_data()
-        for outline in self._outlines:
-            phase = outline.phase
+            named = (*ckpt_paths, self._named_checkpoint(outline) if command == "validate" else None, None)
+            check_files([outline], named[:1])
+        for phase in (each.phase for each in self._outlines):
             with phase.placing_errors():
-                self._evaluate(phase, command, ckpt_path or phase.own.get("ckpt_path"))
-
-    def _evaluate(self, phase: Phase, command: str, ckpt_path: str | None) -> None:
-        trainer = self._backend.next_trainer(phase)
-        model: Any = phase.builder.build_model(trainer)
-        data = phase.builder.build_data()
-        self._begin(
-            model, phase, ckpt_path, command=command, state=None, checkpoint=None, restart=False, must_save=False
-        )
-        phase.builder.call(trainer, model, data, ckpt_path=None)
-        model._end_phase()
-
-    def _begin(self, model: Any, phase: Phase, ckpt_path: str | None, **options: Any) -> None:
-        given = {"ckpt_path": ckpt_path} if ckpt_path else {}
-        model._begin_phase(self._identities[phase.index], config=self._config, **options, **given)
+                trainer = self._backend.next_trainer(phase)
+                module = cast(ModelZooModule, phase.builder.build_model(trainer))
+                own = [phase.own["ckpt_path"]] if "ckpt_path" in phase.own else []
+                module._begin_phase(self._context(phase, command=command), ckpt_paths or own)
+                phase.builder.call(trainer, module, phase.builder.build_data(), ckpt_path=None)
+                module._end_phase()
+                del module, trainer
 
     def fit(self) -> None:
         writes = self._outlines[0].trainer.is_global_zero
@@ -65,70 +74,92 @@ class SelfManagedRun:
             lock(stack, records if writes else (), only_existing=True)
             self._records = [records[folder].read() for folder in folders]
             start = self._first_to_run()
-            for outline in self._outlines[start:]:
-                outline.check_data()
+            remaining = self._outlines[start:]
+            # An interrupted phase may no longer need what it started from, and says so itself if it does.
+            named = [None if self._restarts(each, start) else self._named_checkpoint(each) for each in remaining]
+            check_files(remaining, named)
             lock(stack, records if writes else ())
-            for outline in self._outlines[start:]:
+            for outline in remaining:
                 with outline.phase.placing_errors():
-                    self._run_phase(outline.phase, is_first=outline.phase.index == start)
+                    self._run_phase(outline, restart=self._restarts(outline, start))
 
-    def _ckpt_path(self, phase: Phase) -> str | None:
+    def _given_checkpoint(self, phase: Phase) -> str | None:
         return phase.own.get("ckpt_path") or (None if phase.index else self._recipe.ckpt_path)
 
+    def _named_checkpoint(self, outline: Outline) -> str | None:
+        return self._given_checkpoint(outline.phase) or module_of(outline)._named_checkpoint
+
+    def _settings(self, outline: Outline) -> dict[str, str]:
+        settings = flat_settings(outline.phase, self._named_checkpoint(outline))
+        return {key: value for key, value in settings.items() if not key.startswith("model.init_args.ckpt_path")}
+
     def _earlier_entry(self, index: int) -> Entry | None:
+        """A rerun need not repeat the checkpoint that it started from, but another one makes it a new run."""
         entry = self._records[index].entries.get(index) if index < len(self._records) else None
-        return entry if entry and entry.identity == self._identities[index] else None
+        if entry is None or entry.identity.partition("-")[0] != self._identities[index]:
+            return None
+        return None if "ckpt_path" in changed_keys(entry.settings, self._settings(self._outlines[index])) else entry
+
+    def _restarts(self, outline: Outline, start: int) -> bool:
+        return outline.phase.index == start and self._earlier_entry(start) is not None
 
     def _first_to_run(self) -> int:
         for index, outline in enumerate(self._outlines):
-            phase, entry = outline.phase, self._earlier_entry(index)
+            phase, entry, record = outline.phase, self._earlier_entry(index), self._records[index]
             if entry is None or not entry.finished:
                 return index
-            now = flat_settings(phase, self._ckpt_path(phase))
+            now = self._settings(outline)
             changed = changed_keys(entry.settings, now)
-            if changed and self._earlier_entry(index + 1) is None:
+            edits = [key for key in changed if not is_circumstance(key)]
+            kept = entry.checkpoint is not None and os.path.isfile(record.resolved(entry.checkpoint))
+            if (edits or not kept) and self._earlier_entry(index + 1) is None:
                 return index
-            if edits := [key for key in changed if not is_circumstance(key)]:
-                _progress.refuse_edit(phase, edits, entry.settings, now, self._records[index])
+            if edits:
+                _progress.refuse_edit(phase, edits, entry.settings, now, record)
             _progress.skip(phase, changed)
         return len(self._outlines)
 
-    def _run_phase(self, phase: Phase, is_first: bool) -> None:
-        index, record, count = phase.index, self._records[phase.index], len(self._outlines)
+    def _run_phase(self, outline: Outline, *, restart: bool) -> None:
+        phase, count = outline.phase, len(self._outlines)
+        index, record = phase.index, self._records[phase.index]
         if count > 1:
             notify(f"{phase.label} of {count}: {phase.command}")
-        restart = is_first and self._earlier_entry(index) is not None
-        before = self._earlier_entry(index - 1) if index and phase.carry else None
-        checkpoint = self._records[index - 1].resolved(before.checkpoint) if before and before.checkpoint else None
-        state, weights = self._state if phase.carry else None, self._weights if "model" in phase.carry else {}
+        entry = Entry(f"{self._identities[index]}-{uuid.uuid4().hex}", self._settings(outline))
+        if restart:
+            earlier = record.entries[index]
+            entry = Entry(earlier.identity, entry.settings | {"ckpt_path": earlier.settings["ckpt_path"]})
+        context = self._context(phase, command=phase.command, restart=restart, must_save=count > 1)
+        weights = {}
+        if follows(self._outlines, index) and (path := record.entries[index - 1].checkpoint):
+            context.checkpoint, context.state = record.resolved(path), self._state
+            weights = self._weights if module_of(outline)._loads("model") else {}
         self._state, self._weights = None, {}
-        entry = Entry(self._identities[index], flat_settings(phase, self._ckpt_path(phase)))
-        boundaries = Boundaries((index, restart), lambda _: record.put(index, entry))
+
+        def begin(trainer: Trainer) -> None:
+            context.identity = entry.identity = trainer.strategy.broadcast(entry.identity)
+            record.put(index, entry)
+
+        boundaries = Boundaries((index, restart), begin)
         trainer = self._backend.next_trainer(phase, [boundaries])
-        model: Any = self._build(phase, Heir(phase, trainer, weights, from_file=False))
-        data = phase.builder.build_data()
-        options = {"checkpoint": checkpoint, "restart": restart, "must_save": count > 1, "command": phase.command}
-        self._begin(model, phase, self._ckpt_path(phase), state=state, **options)
-        del state
+        module = self._build(phase, Heir(phase, trainer, weights, from_file=False))
+        module._begin_phase(context, [path for path in [self._given_checkpoint(phase)] if path])
         with boundaries.deferring_sigterm(trainer, phase):
-            phase.builder.call(trainer, model, data, ckpt_path=None)
-            self._state, path = model._end_phase()
-            self._weights = dict(model.state_dict())
-            entry.checkpoint, entry.finished = record.shortened(path) if path else None, True
+            phase.builder.call(trainer, module, phase.builder.build_data(), ckpt_path=None)
+            self._state, saved = module._end_phase()
+            self._weights = dict(module.state_dict())
+            entry.checkpoint, entry.finished = record.shortened(saved) if saved else None, True
             record.write()
 
-    def _build(self, phase: Phase, heir: Heir) -> LightningModule:
+    def _build(self, phase: Phase, heir: Heir) -> ModelZooModule:
         # A rerun builds the module whole. New layers, and what is drawn afterwards, must not depend on the way.
-        model = heir.build(hollow_only_if_all_fit=True)
+        module = heir.build(hollow_only_if_all_fit=True)
         heir.release()
-        if phase.index and phase.carry:
-            phase.builder.seed(phase.index)
-        freeze(model, phase.own.get("freeze", ()))
-        return model
+        freeze(module, phase.own.get("freeze", ()))
+        return cast(ModelZooModule, module)
 
 
 def _samples(data: Any) -> Any:
-    """The data section without what only sets how fast it is read."""
+    """A data section without what only sets how fast it is read."""
     if isinstance(data, dict):
         return {key: _samples(each) for key, each in data.items() if not is_circumstance(f"data.{key}")}
     return list(map(_samples, data)) if isinstance(data, list) else data

@@ -1,7 +1,8 @@
 """The LightningModule in which a Trainer's model runs."""
 
 import contextlib
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import lightning.pytorch as pl
@@ -51,6 +52,7 @@ class Adapter(pl.LightningModule):
         owner, lightning = self._owner, self.trainer
         self._scope.enter_context(swapped(owner, _running=lightning, _adapter=self, _fit=self._fit))
         self._scope.enter_context(owner._folders.logging(owner.logging.log_level))
+        self._scope.enter_context(_without_epoch_message())
         owner._give_notice()
         lightning.loggers = [*lightning.loggers, *owner.loggers]
         lightning.enable_autolog_hparams = False
@@ -132,6 +134,21 @@ class Adapter(pl.LightningModule):
                         self._fit.save_for_restart()
                 finally:
                     self._fit.fail(error)
+
+
+@contextlib.contextmanager
+def _without_epoch_message() -> Iterator[None]:
+    """Lightning would report that its one epoch is over, which is no limit of the user's."""
+
+    def passes(record: logging.LogRecord) -> bool:
+        return not record.getMessage().startswith("`Trainer.fit` stopped")
+
+    logger = logging.getLogger("lightning.pytorch.utilities.rank_zero")
+    logger.addFilter(passes)
+    try:
+        yield
+    finally:
+        logger.removeFilter(passes)
 
 
 class _Failures(pl.Callback):

@@ -15,9 +15,13 @@ from lightning_wse.streaming._optimizer import parameters_of
 
 _PREFIX = "model."
 _ADVICE = "Leave `{}` out of LoadCheckpointStates to start afresh."
+_WEIGHTS_ADVICE = (
+    "Build the model as it was when saved. If it only has more or fewer weights, set disable_strict_checkpoint_loading."
+)
 
 
-def load_weights(model: Module, saved: Mapping[str, Any], source: str, *, strict: bool) -> None:
+def fitting_weights(model: Module, saved: Mapping[str, Any], source: str, *, strict: bool) -> dict[str, Any]:
+    """Under the model's names. It raises if they cannot be loaded."""
     own = model.state_dict()
     spellings = (
         dict(saved),
@@ -29,7 +33,12 @@ def load_weights(model: Module, saved: Mapping[str, Any], source: str, *, strict
         raise CheckpointError.about(
             source, f"it has none of the model's weights: {next(iter(saved), None)!r} against {next(iter(own))!r}."
         )
-    check_fit(model, weights, source, strict)
+    check_fit(model, weights, source, strict, _WEIGHTS_ADVICE)
+    return weights
+
+
+def load_weights(model: Module, saved: Mapping[str, Any], source: str, *, strict: bool) -> None:
+    own, weights = model.state_dict(), fitting_weights(model, saved, source, strict=strict)
     # A phase that follows another in this process already has these very tensors.
     new = {name: value for name, value in weights.items() if not _is_same(value, own.get(name))}
     result = model.load_state_dict(new, strict=False)

@@ -1,6 +1,6 @@
 """A Model Zoo trainer as the `model` of a native recipe."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +11,14 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from lightning_wse.callbacks import Checkpoint, Logging, MixedPrecision, TrainingLoop
+from lightning_wse.callbacks import Checkpoint, LoadCheckpointStates, Logging, MixedPrecision, TrainingLoop
 from lightning_wse.formats import load_mdl
 from lightning_wse.optim import OptimizerFactory
 from lightning_wse.plugin._lightning import steering
 from lightning_wse.trainer import _defaults
 from lightning_wse.trainer._adapter import Adapter
 from lightning_wse.trainer._fit import Fit
+from lightning_wse.trainer._phase import PhaseContext
 from lightning_wse.trainer._state import KEY, State
 from lightning_wse.trainer._trainer import Trainer, _check_exists, _loaders, refuse_sparsity
 
@@ -66,9 +67,6 @@ class ModelZooModule(Adapter):
         ckpt_paths: What `validate_all` validates: paths or globs. By default every checkpoint in `model_dir`.
     """
 
-    # A rerun with another value of one of these is a new phase, and not the old one going on.
-    _identity_keys = ("model", "optimizer", "schedulers", "seed", "ckpt_path")
-
     def __init__(
         self,
         *,
@@ -86,7 +84,7 @@ class ModelZooModule(Adapter):
         without: list[str] | None = None,
         seed: int | None = None,
         ckpt_path: str | None = AUTOLOAD,
-        ckpt_paths: list[str] | None = None,
+        ckpt_paths: list[str | None] | None = None,
     ) -> None:
         if unknown := set(without or ()) - set(_defaults.NAMES):
             raise ValueError(f"without: {sorted(unknown)} are not among the defaults, {', '.join(_defaults.NAMES)}.")
@@ -101,7 +99,35 @@ class ModelZooModule(Adapter):
         self.model_dir = owner.model_dir
         self._optimizer, self._schedulers, self._sparsity, self._seed = optimizer, schedulers, sparsity, seed
         self._ckpt_path, self._ckpt_paths = ckpt_path, ckpt_paths
-        self._phase: dict[str, Any] = {}
+        self._phase = PhaseContext()
+
+    @property
+    def _named_checkpoint(self) -> str | None:
+        return None if self._ckpt_path == AUTOLOAD else self._ckpt_path
+
+    @property
+    def _autoloads(self) -> bool:
+        return self._ckpt_path == AUTOLOAD and self._owner.checkpoint.autoload_last_checkpoint
+
+    @property
+    def _is_strict(self) -> bool:
+        return not self._owner.checkpoint.disable_strict_checkpoint_loading
+
+    def _loads(self, entry: str) -> bool:
+        filters = self._owner.get_callbacks(LoadCheckpointStates)
+        return all(each.states is None or entry in each.states for each in filters)
+
+    def _may_write(self, path: Path) -> bool:
+        return path.is_relative_to(self.model_dir)
+
+    def _least_final_step(self, first: int) -> int:
+        loop = self._owner.loop
+        return loop._least_final_step(first) if isinstance(loop, TrainingLoop) else first
+
+    def _notices(self, *, has_float16: bool) -> list[str]:
+        """For a module that will not run."""
+        self._owner.precision._choose(torch.device("cpu"), streams=has_float16)
+        return self._owner._without_effect()
 
     def _check(self, command: str | None) -> list[Optimizer]:
         """Raises what ``command`` would, with no side effect. None needs no file."""
@@ -116,16 +142,17 @@ class ModelZooModule(Adapter):
             owner._check_fit()
         return [] if owner.optimizer is None else [owner.optimizer]
 
-    def _begin_phase(self, identity: str, **phase: Any) -> None:
-        self._phase = {"identity": identity, **phase}
-        self._hosted._file_params = phase.get("params")
-        if "ckpt_path" in phase:
-            self._ckpt_path, self._ckpt_paths = phase["ckpt_path"], [phase["ckpt_path"]]
+    def _begin_phase(self, phase: PhaseContext, ckpt_paths: Sequence[str]) -> None:
+        """``ckpt_paths``, if there are any, replace the module's own."""
+        self._phase, self._hosted._file_params = phase, phase.params
+        if ckpt_paths:
+            self._ckpt_path, self._ckpt_paths = ckpt_paths[0], list(ckpt_paths)
 
     def _end_phase(self) -> tuple[State | None, Path | None]:
         handed, self._hosted._written = self._hosted._written, None
         self._owner._finalize()
-        return handed, self._owner._file[0] if self._owner._file else None
+        path, step = self._owner._file or (None, None)
+        return handed, path if step == self._owner.global_step else None
 
     def setup(self, stage: str) -> None:
         owner, lightning, phase = self._owner, self.trainer, self._phase
@@ -133,20 +160,21 @@ class ModelZooModule(Adapter):
             raise ValueError("ckpt_path: give it to the ModelZooModule, which loads its own checkpoints.")
         if lightning.precision != "32-true":
             raise ValueError("trainer.precision: give the ModelZooModule its `precision` instead.")
-        command = phase.get("command", stage)
+        command = phase.command or stage
         owner._join(lightning)
         with owner._building():
             self._check(command)
-        if "config" in phase:
-            given = yaml.safe_dump(phase["params"], sort_keys=False) if phase.get("params") else phase["config"]
-            owner._folders.save_params(given, phase["config"])
-        owner._notices += phase.get("notices", ())
+        if phase.config is not None:
+            given = yaml.safe_dump(phase.params, sort_keys=False) if phase.params else phase.config
+            owner._folders.save_params(given, phase.config)
+        owner._notices += phase.notices or ()
+        owner._notice_given = phase.notices is None
         owner.call("pre_setup")
         owner._set_up()
         train, validation = steering.take_over_loaders(lightning)
         loaders, ckpt_path = _loaders(validation), ... if self._ckpt_path == AUTOLOAD else self._ckpt_path
         if command == "fit":
-            self._fit = Fit(owner, train, loaders, self._load, phase.get("identity"), phase.get("must_save", False))
+            self._fit = Fit(owner, train, loaders, self._load, phase.identity, phase.must_save)
         elif command == "validate_all":
             self._validating = owner._validating_all(loaders, owner._checkpoints(self._ckpt_paths or ...), None)
         elif len(loaders) != 1:
@@ -158,18 +186,18 @@ class ModelZooModule(Adapter):
 
     def _load(self) -> None:
         owner, phase = self._owner, self._phase
-        held = phase.pop("state", None)
-        if phase.get("restart") and (own := self._newest_of_this_phase()):
+        held, phase.state = phase.state, None
+        if phase.restart and (own := self._newest_of_this_phase()):
             owner._load(own, restart=True)
         elif self._ckpt_path != AUTOLOAD:
             _check_exists(self._ckpt_path)
             owner._load(self._ckpt_path)
-        elif phase.get("checkpoint"):
+        elif phase.checkpoint:
             owner._follows_a_phase = True
-            owner._load(phase["checkpoint"], held=held)
+            owner._load(phase.checkpoint, held=held)
             if owner._bookmark.place is None:
                 # Building the model draws other numbers when its weights are carried than when they are loaded.
-                torch.manual_seed((self._seed or 0) + int(phase["identity"].encode().hex()[:8], 16))
+                torch.manual_seed((self._seed or 0) + phase.number)
         else:
             owner._load(owner._newest())
 
@@ -177,6 +205,6 @@ class ModelZooModule(Adapter):
         """Not always the newest of all, since a phase that does not carry the global step counts from 0."""
         for path in reversed(self._owner.checkpoint.get_all_checkpoints(self.model_dir)):
             fit: Mapping[str, Any] = load_mdl(path, entries=[KEY]).get(KEY, {}).get("fit") or {}
-            if fit.get("identity") == self._phase["identity"]:
+            if fit.get("identity") == self._phase.identity:
                 return path
         return None

@@ -155,10 +155,12 @@ class Trainer(Saving):
         self._owes_finalize = True
         _alive.add(self)
 
+    def _without_effect(self) -> list[str]:
+        return self._notices + [name for each in self.all_callbacks for name in getattr(each, "notices", list)()]
+
     def _give_notice(self) -> None:
-        notices = self._notices + [name for each in self.all_callbacks for name in getattr(each, "notices", list)()]
-        if notices and not self._notice_given:
-            self.logger.warning(f"These settings have no effect here: {'; '.join(dict.fromkeys(notices))}.")
+        if not self._notice_given and (names := self._without_effect()):
+            self.logger.warning(notice_of(names))
         self._notice_given = True
 
     @property
@@ -282,6 +284,10 @@ class Trainer(Saving):
 def _finalize_all() -> None:
     for trainer in list(_alive):
         trainer._finalize()
+
+
+def notice_of(names: Sequence[str]) -> str:
+    return f"These settings have no effect here: {'; '.join(dict.fromkeys(names))}."
 
 
 def refuse_sparsity(sparsity: Any) -> None:
