@@ -14,6 +14,7 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from lightning_wse._atomic import atomic_link
 from lightning_wse.loggers._base import Logger
+from lightning_wse.loggers._histogram import values_and_bins
 
 _VALIDATION = re.compile(r"validate_\d+/")
 # A larger tensor is recorded only as a histogram.
@@ -129,7 +130,7 @@ def _write(writer: Any, tag: str, value: Any, step: int | None) -> None:
             writer.add_text(tag, textwrap.indent(str(value), "    "), step)
             return
         value = torch.tensor(array)
-    value = value.detach().cpu()
+    value = value.detach().cpu().to_dense()
     if value.numel() == 1:
         writer.add_scalar(tag, value.item(), step)
         return
@@ -137,5 +138,6 @@ def _write(writer: Any, tag: str, value: Any, step: int | None) -> None:
     value = value.to(torch.promote_types(value.dtype, torch.float32) if value.is_floating_point() else torch.int64)
     if value.numel() <= _MOST_ELEMENTS:
         writer.add_tensor(tag, value, step)
-    if (finite := value[value.isfinite()]).numel():
-        writer.add_histogram(f"{tag}/histogram", finite.double(), step, bins=30)
+    finite, bins = values_and_bins(value, 30)
+    if finite.size:
+        writer.add_histogram(f"{tag}/histogram", finite, step, bins=bins)

@@ -6,11 +6,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 from lightning.pytorch import loggers
 from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor
 
 from lightning_wse.loggers._base import Logger
+from lightning_wse.loggers._histogram import values_and_bins
 
 _RUN_FOLDER = re.compile(r"(?:offline-)?run-(\d{8}_\d{6})-(.+)")
 _RESUME = ("auto", "allow", "must", "never")
@@ -124,4 +126,6 @@ def _loggable(value: Any) -> Any:
 
     if not isinstance(value, Tensor):
         return value
-    return value.item() if value.numel() == 1 else wandb.Histogram(value[value.isfinite()].double().tolist())
+    if value.numel() == 1:
+        return value.to_dense().item()
+    return wandb.Histogram(np_histogram=np.histogram(*values_and_bins(value, 64)))

@@ -13,6 +13,14 @@ from lightning_wse.callbacks import Callback
 from lightning_wse.loggers import ProgressLogger, TensorBoardLogger, WandbLogger
 
 RATES = {"local_samples_per_sec", "avg_samples_per_sec", "avg_steps_per_sec"}
+# Each has four finite values.
+AWKWARD = {
+    "diverged": torch.tensor([1e20] * 4 + [torch.nan]),
+    "close": torch.tensor([1, 1, 1, 1 + 2**-52], dtype=torch.float64),
+    "hashes": torch.full((4,), 2**60),
+    "zeros": torch.zeros(4),
+    "sparse": torch.eye(2).to_sparse(),
+}
 
 
 def events(folder):
@@ -85,6 +93,27 @@ def test_tensorboard_takes_any_value(tmp_path):
         assert make_ndarray(found.Tensors(tag)[0].tensor_proto).tolist() == value.tolist()
     assert found.Tensors("text/text_summary")[0].tensor_proto.string_val == [b"    <b>a</b>"]
     assert found.Scalars("group/one")[0].value == 1
+
+
+def test_tensorboard_makes_a_histogram_of_awkward_tensors(tmp_path):
+    logger = TensorBoardLogger(tmp_path)
+    logger.log_metrics(AWKWARD, 1)
+    logger.finalize()
+    found = events(tmp_path / "events")
+    for tag in AWKWARD:
+        assert sum(found.Histograms(f"{tag}/histogram")[0].histogram_value.bucket) == 4
+
+
+def test_wandb_makes_a_histogram_of_awkward_tensors(tmp_path, wandb):
+    seen = {}
+
+    class Awkward(Callback):
+        def on_train_batch_end(self, trainer, *args):
+            trainer.log_metrics(**AWKWARD, nothing=torch.full((2,), torch.nan))
+            seen.update({tag: sum(wandb.run.summary[tag]["values"]) for tag in (*AWKWARD, "nothing")})
+
+    fit(tmp_path, Awkward(), logger=WandbLogger("p"), max_steps=1)
+    assert seen == dict.fromkeys(AWKWARD, 4) | {"nothing": 0}
 
 
 @pytest.mark.skipif(importlib.util.find_spec("wandb") is not None, reason="wandb is installed")
