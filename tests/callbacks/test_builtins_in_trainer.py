@@ -134,6 +134,26 @@ def test_those_that_watch_report_the_truth_and_change_nothing(tmp_path, where):
         assert np.array_equal(dump["step_3/batch_0/layers.0.grad"], steps[3]["seen/layers.0.grad"].numpy())
 
 
+@on_each_device
+def test_those_that_watch_leave_a_resume_exact(tmp_path, where):
+    def noisy():
+        model = Scored()
+        model.layers[0].append(torch.nn.Dropout(0.2))
+        return model
+
+    def run(name, **options):
+        watchers = [C.SummaryTensorListener("seen", "layers.1*"), C.NormTensorListener("size", "layers.*")]
+        watchers += [C.LogInputSummaries(), C.CountParams(), C.DumpActivations(), C.SaveCheckpointState(2)]
+        options |= {"loop": C.TrainingLoop(max_steps=2, grad_accum_steps=2, eval_frequency=1), "model": noisy}
+        trainer = fitted(tmp_path / name, where, *watchers, val=batches(1), checkpoint=C.Checkpoint(steps=1), **options)
+        logged = trainer.loggers[0].steps
+        return trainer.model.state_dict(), {tag: each for tag, each in logged[2].items() if "per_sec" not in tag}
+
+    whole, resumed = run("whole"), run("resumed", ckpt_path=tmp_path / "whole/checkpoint_1.mdl", seed=1)
+    assert {"loss", "seen/layers.1.grad", "model_wise_grad_norm", "validate_0/eval/token"} < whole[1].keys()
+    torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
+
+
 def test_norms_stream_nothing_more(tmp_path):
     class Traffic(C.Callback):
         def on_fit_end(self, trainer, loop):
