@@ -30,12 +30,15 @@ class _Collection:
     children: int = 0
     keys: set[str] = field(default_factory=set)
 
-    def add(self, child: yaml.NodeEvent) -> None:
+    def add(self, child: yaml.NodeEvent, repeated: list[str] | None) -> None:
         is_key = isinstance(self.start, yaml.MappingStartEvent) and self.children % 2 == 0
         self.children += 1
         if is_key and isinstance(child, yaml.ScalarEvent) and child.value != "<<":
             if child.value in self.keys:
-                raise _refusal(f"the key {child.value!r} appears twice", child)
+                refusal = _refusal(f"the key {child.value!r} appears twice", child)
+                if repeated is None:
+                    raise refusal
+                repeated.append(str(refusal))
             self.keys.add(child.value)
 
 
@@ -44,10 +47,11 @@ def check_size(nbytes: int) -> None:
         raise yaml.YAMLError(f"a recipe may have {MAX_BYTES:,} bytes, and this has more")
 
 
-def check_structure(text: str) -> None:
+def check_structure(text: str, repeated: list[str] | None = None) -> None:
     """Raise ``YAMLError`` unless ``text`` is one mapping within the limits, with no repeated key.
 
     This reads events, because loading expands merge keys exponentially and recurses without a bound.
+    With ``repeated``, the complaints about keys are added to it and not raised.
     """
     values = characters = 0
     sizes: dict[str | None, _Size] = {}
@@ -62,7 +66,7 @@ def check_structure(text: str) -> None:
                 stack[-1].deepest = max(stack[-1].deepest, ended.deepest)
         elif isinstance(event, yaml.NodeEvent):
             if stack:
-                stack[-1].add(event)
+                stack[-1].add(event, repeated)
             elif not isinstance(event, yaml.MappingStartEvent):
                 raise _refusal(_NOT_A_MAPPING, event)
             size = _Size()

@@ -13,7 +13,7 @@ from lightning_wse.recipe._errors import UsageError, placed
 from lightning_wse.recipe._limits import MAX_PHASES
 from lightning_wse.recipe._messages import nearest
 from lightning_wse.recipe._parser import Layer
-from lightning_wse.recipe._phase import OWN_KEYS, Phase, check_own_keys, label_of, replacing_classes
+from lightning_wse.recipe._phase import OWN_KEYS, Phase, check_own_keys, label_of, notify, replacing_classes
 
 _PRINT_FLAGS = ("skip_default", "skip_unset")
 
@@ -43,11 +43,17 @@ class Recipe:
     def _read(self, source: str, flags: _modelzoo.Flags) -> Layer:
         path = "" if _yaml.is_inline(source) and not os.path.exists(source) else source
         with placed(path or "--config"):
-            document = _yaml.read(path) if path else _yaml.load(source.encode())
+            repeated: list[str] = []
+            document = _yaml.read(path, repeated) if path else _yaml.load(source.encode(), repeated)
             if _modelzoo.recognizes(document):
                 translation = _modelzoo.translate(document, self.command, flags)
                 document, self.check_only = translation.config, translation.check_only
                 self._spell, self.notices, self.params = translation.spell, translation.notices, translation.params
+                # Model Zoo ships such a file, and it has to mean here what it means there.
+                for complaint in repeated[:10]:
+                    notify(f"{path or '--config'}: {complaint}. As in Model Zoo, the later one replaces the earlier.")
+            elif repeated:
+                raise UsageError(repeated[0])
         return Layer(document, path)
 
     @property

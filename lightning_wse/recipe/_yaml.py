@@ -33,22 +33,22 @@ def is_inline(source: str) -> bool:
     return source.lstrip().startswith("{") or "\n" in source or ": " in source
 
 
-def read(path: str) -> dict[str, Any]:
+def read(path: str, repeated: list[str] | None = None) -> dict[str, Any]:
     try:
         with fsspec.open(path, "rb") if "://" in path else open(path, "rb") as file:
             # Not all of it, since the file might be a checkpoint given by mistake.
             content = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise UsageError(f"this recipe cannot be read: {error.strerror or error}.") from error
-    return load(content)
+    return load(content, repeated)
 
 
-def load(content: bytes) -> dict[str, Any]:
+def load(content: bytes, repeated: list[str] | None = None) -> dict[str, Any]:
     """No two places in the result are the same object, whatever aliases the text has."""
     try:
         check_size(len(content))
         text = content.decode("utf-8-sig")
-        check_structure(text)
+        check_structure(text, repeated)
         document: dict[str, Any] = _unshared(yaml.load(text, _Loader))
     except UnicodeDecodeError as error:
         raise UsageError("this cannot be read as UTF-8 text. Save the recipe as UTF-8.") from error
