@@ -45,11 +45,15 @@ def folder(tmp_path, monkeypatch):
     sys.modules.pop("mine", None)
 
 
-def write_tokens(name, seed=0, samples=24, length=8, vocabulary=32):
+def write_tokens(name, seed=0, samples=24, length=8, vocabulary=32, packed=False):
     tokens = np.random.default_rng(seed).integers(vocabulary, size=(samples, length + 1), dtype=np.int32)
+    rows = [tokens[:, :-1], np.ones_like(tokens[:, 1:]), tokens[:, 1:]]
+    if packed:
+        positions = rows[1] * np.arange(length) % (length // 2)
+        rows += [length // 2 - 1 - positions, positions]
     Path(name).mkdir(exist_ok=True)
     with h5py.File(f"{name}/data_0.h5", "w") as file:
-        file["data"] = np.stack([tokens[:, :-1], np.ones_like(tokens[:, 1:]), tokens[:, 1:]], axis=1)
+        file["data"] = np.stack(rows, axis=1)
         file.attrs["n_examples"] = samples
 
 
