@@ -133,7 +133,8 @@ def _without_weights(
     else:
         model = _complete_model(phase, trainer, data)
     if phase.keeps_own_checkpoints:
-        return model, list(model._check(command))  # type: ignore[operator]
+        with under_key("model"):
+            return model, list(model._check(command))  # type: ignore[operator]
     if phase.command != "fit":
         return model, []
     try:

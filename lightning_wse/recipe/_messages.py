@@ -9,6 +9,9 @@ _KEY = re.compile(r'Parser key "(.+?)":\s*(.*)')
 _CONDENSED = re.compile(r"([a-z_][\w.]*): (.+)")
 _CLASS = re.compile(r"Problem with given class_path '(.+)':")
 _EXPECTED = re.compile(r"(?:Expected an? |Not a valid subclass of )(?:<class '(.+)'>|(\S+|typing\..+\]))")
+_CALLABLE = re.compile(r"Type \S.*? expects a function or a callable class: ")
+_MISTYPED = re.compile(r"Expected (?:an? )?(?:<class '(.+)'>|typing\.Literal\[(.+)\])(?:\. Got value: (.*))?")
+_OWNED = re.compile(r".* \(in \w+(\.\w+)+\)")
 _FILLER = ("Does not validate", "Subtypes:", "Errors:", "Given value type:", "Subclass types", "a class", "a dict")
 _UNKNOWN = (
     re.compile(r"Group '(.+)' does not accept option '(.+)'"),
@@ -43,7 +46,7 @@ def condense(message: str) -> str:
     expected: list[str] = []
     owner = ""
     for raw in message.splitlines():
-        line = raw.strip().removeprefix("- ")
+        line = _CALLABLE.sub("", raw.strip().removeprefix("- "))
         if match := _KEY.fullmatch(line) or _CONDENSED.fullmatch(line):
             keys.append(match[1])
             expected.clear()
@@ -57,5 +60,9 @@ def condense(message: str) -> str:
         elif line and not line.startswith(_FILLER):
             # A whole section would bury the complaint.
             complaint = line.partition(". Got value: Namespace(")[0]
-            return f"{'.'.join(keys)}: {complaint}{owner}"
+            if match := _CONDENSED.fullmatch(complaint):
+                keys, complaint = [*keys, match[1]], match[2]
+            if match := _MISTYPED.fullmatch(complaint):
+                complaint = f"expected {match[1] or f'one of {match[2]}'}" + (f", got {match[3]}" if match[3] else "")
+            return f"{'.'.join(keys)}: {complaint}{'' if _OWNED.fullmatch(complaint) else owner}"
     return message

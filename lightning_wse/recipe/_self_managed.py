@@ -14,7 +14,14 @@ from lightning_wse.recipe._check import Outline, freeze
 from lightning_wse.recipe._phase import Phase, notify
 from lightning_wse.recipe._recipe import Recipe
 from lightning_wse.recipe._record import Entry, Record
-from lightning_wse.recipe._self_managed_check import check_files, check_succession, follows, module_of, without_effect
+from lightning_wse.recipe._self_managed_check import (
+    check_files,
+    check_folders,
+    check_succession,
+    follows,
+    module_of,
+    without_effect,
+)
 from lightning_wse.recipe._settings import changed_keys, digest, flat_settings, is_circumstance
 from lightning_wse.recipe._weights import Heir
 from lightning_wse.trainer import ModelZooModule
@@ -27,6 +34,7 @@ _DEFINING = ("model", "optimizer", "schedulers", "seed")
 class SelfManagedRun:
     def __init__(self, recipe: Recipe, outlines: Sequence[Outline]) -> None:
         check_succession(outlines)
+        check_folders(outlines)
         self._recipe = recipe
         self._outlines = outlines
         self._config = recipe.dump()

@@ -12,6 +12,7 @@ from lightning_wse.data import HDF5DataModule
 from lightning_wse.formats import _mdl_reader
 from lightning_wse.models._decoder import Decoder
 from lightning_wse.models._embedding import check_length
+from lightning_wse.plugin._checkpoint_reader import CheckpointError
 from lightning_wse.recipe._check import Outline
 from lightning_wse.recipe._errors import UsageError, under_key
 from lightning_wse.streaming._machine import default_folder
@@ -39,11 +40,31 @@ def check_succession(outlines: Sequence[Outline]) -> None:
                 raise UsageError("carry: a Model Zoo model chooses what it carries with LoadCheckpointStates.")
             if outline.phase.command != "fit":
                 continue
-            if continues and module._loads("model"):
-                before = outlines[index - 1]
-                _check_weights(module, module_of(before).model.state_dict(), f"of {before.phase.label}")
+            if continues:
+                _check_handover(outlines[index - 1], module)
             with under_key("model"):
                 step = module._least_final_step(step if continues and module._loads("global_step") else 0)
+
+
+def _check_handover(before: Outline, module: ModelZooModule) -> None:
+    with under_key("model.callbacks"):
+        module._check_entries(module_of(before))
+    try:
+        if module._loads("model"):
+            _check_weights(module, module_of(before).model.state_dict(), before.phase.label)
+    except CheckpointError as error:
+        found = [line.strip() for line in str(error).splitlines()[2:3]] or [str(error).partition(": ")[2]]
+        raise UsageError(
+            f"model.model: it cannot go on from the weights of {before.phase.label}. {found[0]}\nTo start afresh, "
+            "set `ckpt_path: null`. If it only has more or fewer weights, set disable_strict_checkpoint_loading."
+        ) from error
+
+
+def check_folders(outlines: Sequence[Outline]) -> None:
+    for outline in outlines:
+        with outline.phase.placing_errors():
+            for path in filter(Path.is_file, (outline.folder, *outline.folder.parents)):
+                raise UsageError(f"model.model_dir: {path} is a file. Name a folder.")
 
 
 def check_files(outlines: Sequence[Outline], ckpt_paths: Sequence[str | None]) -> None:

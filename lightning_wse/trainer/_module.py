@@ -1,6 +1,7 @@
 """A Model Zoo trainer as the `model` of a native recipe."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_wse.callbacks import Checkpoint, LoadCheckpointStates, Logging, MixedPrecision, TrainingLoop
+from lightning_wse.callbacks import _checkpoint_entries as entries
 from lightning_wse.formats import load_mdl
 from lightning_wse.optim import OptimizerFactory
 from lightning_wse.plugin._lightning import steering
@@ -23,6 +25,18 @@ from lightning_wse.trainer._state import KEY, State
 from lightning_wse.trainer._trainer import Trainer, _check_exists, _loaders, refuse_sparsity
 
 AUTOLOAD = "autoload"
+_ENTRIES = ("model", "optimizer", "schedulers", "global_step", "dataloader", "grad_scaler", "__metadata__")
+
+
+@contextlib.contextmanager
+def _about(argument: str) -> Iterator[None]:
+    """Names the argument in a constructor's complaint, and keeps its traceback."""
+    try:
+        yield
+    except ValueError as error:
+        if type(error) is ValueError and not str(error).startswith("schedulers: "):
+            error.args = (f"{argument}: {error}",)
+        raise
 
 
 class _HostedTrainer(Trainer):
@@ -93,7 +107,8 @@ class ModelZooModule(Adapter):
         listed_loggers = [*(loggers or ()), {name: None for name in without or () if name in of_loggers}]
         owner = _HostedTrainer()
         owner._configure(model_dir, precision, loop, checkpoint, logging, listed_callbacks, listed_loggers)
-        owner._build_model(model, seed)
+        with _about("model"):
+            owner._build_model(model, seed)
         super().__init__(owner)
         self._hosted = owner
         self.model_dir = owner.model_dir
@@ -117,6 +132,12 @@ class ModelZooModule(Adapter):
         filters = self._owner.get_callbacks(LoadCheckpointStates)
         return all(each.states is None or entry in each.states for each in filters)
 
+    def _check_entries(self, before: "ModelZooModule") -> None:
+        """What this module loads, against what the one ``before`` saves. A user's callback may save anything."""
+        if all(type(each).__module__.startswith("lightning_wse.") for each in before._owner.all_callbacks):
+            for each in self._owner.get_callbacks(LoadCheckpointStates):
+                entries.selected(self._owner, sorted(each.states or ()), _ENTRIES, "load_checkpoint_states")
+
     def _may_write(self, path: Path) -> bool:
         return path.is_relative_to(self.model_dir)
 
@@ -133,7 +154,8 @@ class ModelZooModule(Adapter):
         """Raises what ``command`` would, with no side effect. None needs no file."""
         owner = self._owner
         if command in ("fit", None):
-            owner._build_optimizer(self._optimizer, self._schedulers)
+            with _about("optimizer"):
+                owner._build_optimizer(self._optimizer, self._schedulers)
         if command not in ("fit", "validate", "validate_all", None):
             raise ValueError(f"A Model Zoo trainer has no `{command}`. Use fit, validate or validate_all.")
         if command is not None:

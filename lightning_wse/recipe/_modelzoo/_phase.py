@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import lightning.pytorch as pl
+import torch
 
 from lightning_wse import callbacks, registry
 from lightning_wse.data import HDF5DataModule, _processor
@@ -57,6 +58,8 @@ class Phase:
         kind = given.get("backend_type") or self._init.get("device") or "CSX"
         given = {key: value for key, value in given.items() if value is not None}
         settings: Settings = built(Settings, given | {"backend_type": str(kind).upper()}, "trainer.init.backend")
+        if self._runs and settings.backend_type == "GPU" and not settings.checks_only and not torch.cuda.is_available():
+            raise UsageError("trainer.init.backend: this machine has no GPU. Use --target_device CSX, or CPU.")
         return settings
 
     def _module(self) -> Section:
@@ -69,7 +72,9 @@ class Phase:
             arguments["schedulers"] = _components.schedulers(init["schedulers"], "trainer.init.schedulers")  # type: ignore[assignment]
         for key, kind in _MACHINERY.items():
             if init.get(key) is not None:
-                arguments[key] = spec(public_path(kind), section(init[key], f"trainer.init.{key}"))
+                keys = section(init[key], path := f"trainer.init.{key}")
+                built(kind, keys, path)  # Later, a constructor's complaint would not say which section it is about.
+                arguments[key] = spec(public_path(kind), keys)
         return arguments | self._callbacks_and_loggers()
 
     def _model(self) -> Section:

@@ -6,6 +6,9 @@ from lightning_wse.recipe._modelzoo import _legacy, _runconfig
 from lightning_wse.recipe._modelzoo._phase import COMMANDS
 
 _KEY = re.compile(r"[\w.]+(?=: )")
+# The native recipe's classes, of which the file knows nothing.
+_CONTAINER = re.compile(r" \(in lightning_wse\.\w+\.(ModelZooModule|OptimizerFactory|HDF5DataModule)\)$")
+_OWN_SECTION = re.compile(r"^model: ((model|optimizer|schedulers|sparsity|loop): )")
 _LEGACY = {
     **{f"trainer.init.{place}": f"runconfig.{key}" for key, place in _runconfig.PLACES.items()},
     **{f"trainer.init.precision.{key}": f"optimizer.{key}" for key in _legacy.PRECISION},
@@ -35,7 +38,7 @@ def as_trainer(message: str, command: str) -> str:
         "data.val": loaders,
         "trainer.strategy": "trainer.init.backend",
     }
-    return _respelled(message, places)
+    return _respelled(_OWN_SECTION.sub(r"model.\1", _CONTAINER.sub("", message)), places)
 
 
 def as_legacy(message: str) -> str:
