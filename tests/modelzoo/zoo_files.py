@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import shutil
 import sys
 from pathlib import Path
 
@@ -39,6 +40,7 @@ GONE = object()
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path.copy())
+    shutil.copy(Path(__file__).with_name("zoo_classes.py"), "mine.py")
     write_tokens("train", seed=0)
     write_tokens("val", seed=1)
     yield tmp_path
