@@ -79,5 +79,13 @@ class HDF5DataModule(LightningDataModule):
         if not processors:
             raise ValueError(f"{type(self).__name__} has no {split} data. Give it a processor as `{split}`.")
         if isinstance(processors, (list, tuple)):
-            return [each.create_dataloader(rewind=True) for each in processors]
-        return processors.create_dataloader(rewind=split != "train")
+            return [_create(each, f"{split}[{number}]") for number, each in enumerate(processors)]
+        return _create(processors, split)
+
+
+def _create(processor: GptHDF5MapDataProcessor, key: str) -> BatchLoader:
+    try:
+        return processor.create_dataloader(rewind=key != "train")
+    except (OSError, ValueError) as error:
+        kind = type(error) if isinstance(error, OSError) else ValueError
+        raise kind(f"{key}: {error}") from None

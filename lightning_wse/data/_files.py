@@ -21,9 +21,9 @@ class TokenFile(NamedTuple):
     shape: tuple[int, ...]
 
 
-def scan(folders: Sequence[Path], sort_files: bool) -> list[TokenFile]:
+def scan(folders: Sequence[Path], sort_files: bool, key: str) -> list[TokenFile]:
     """Every `*.h5` directly inside the folders, checked to be readable and of one layout."""
-    paths = [path for folder in folders for path in _list(folder)]
+    paths = [path for folder in folders for path in _list(folder, key)]
     files = [TokenFile(path, _read_shape(path)) for path in (sorted(paths, key=str) if sort_files else paths)]
     check_alike(files)
     return files
@@ -50,17 +50,17 @@ def write_samples(path: Path, samples: np.ndarray) -> None:
         file.attrs.update({"n_examples": len(samples), VERSION_ATTRIBUTE: FORMAT_VERSION})
 
 
-def _list(folder: Path) -> list[Path]:
+def _list(folder: Path, key: str) -> list[Path]:
     if not folder.exists():
-        raise FileNotFoundError(f"data_dir {folder} does not exist. Point it at a folder of .h5 files.")
+        raise FileNotFoundError(f"{key} {folder} does not exist. Point it at a folder of .h5 files.")
     if not folder.is_dir():
-        raise NotADirectoryError(f"data_dir {folder} is a file. Point it at the folder that holds the .h5 files.")
+        raise NotADirectoryError(f"{key} {folder} is a file. Point it at the folder that holds the .h5 files.")
     entries = sorted(folder.iterdir())
     paths = [path for path in entries if path.suffix == ".h5" and not path.name.startswith(".")]
     if not paths:
         found = ", ".join([path.name for path in entries[:5]] + ["..."] * (len(entries) > 5)) or "nothing"
         raise FileNotFoundError(
-            f"data_dir {folder} has no .h5 files; it holds {found}. "
+            f"{key} {folder} has no .h5 files; it holds {found}. "
             "Subfolders are not searched: name the folder that holds the files."
         )
     return paths

@@ -7,7 +7,15 @@ from lightning_wse.data._files import TokenFile, check_alike, scan
 from lightning_wse.data._identity import Identity
 from lightning_wse.data._loader import BatchLoader
 from lightning_wse.data._order import SampleOrder
-from lightning_wse.data._settings import Folders, MixturePart, Transform, check_at_least, sinks_of, sources_of
+from lightning_wse.data._settings import (
+    Folders,
+    MixturePart,
+    Transform,
+    check_at_least,
+    check_switches,
+    sinks_of,
+    sources_of,
+)
 from lightning_wse.data._source import Source
 
 # Keys that Model Zoo's loaders accept, and that mean nothing here.
@@ -61,6 +69,7 @@ class GptHDF5MapDataProcessor:
         use_worker_cache: bool = False,
     ) -> None:
         self._sources = sources_of(data_dir, mixture, data_subset)
+        check_switches(sort_files=sort_files, shuffle=shuffle, drop_last=drop_last, pad_last=pad_last, use_vsl=use_vsl)
         check_at_least(1, batch_size=batch_size)
         check_at_least(0, num_workers=num_workers, shuffle_seed=shuffle_seed)
         optional = {"max_sequence_length": max_sequence_length, "num_samples": num_samples, "vocab_size": vocab_size}
@@ -128,12 +137,12 @@ class GptHDF5MapDataProcessor:
 
     def _open(self) -> Mixture:
         sources = []
-        for folders, subset, _ in self._sources:
-            files = scan(folders, self._sort_files)
+        for folders, subset, _, key in self._sources:
+            files = scan(folders, self._sort_files, key)
             source = Source(files, subset, self._max_sequence_length, self._vocab_size, self._row_order(files[0]))
             if not len(source):
                 remedy = "Add data" if subset == ((0, 1),) else "Add data, or widen data_subset"
-                raise ValueError(f"data_dir {', '.join(map(str, folders))} gives 0 samples. {remedy}.")
+                raise ValueError(f"{key} {', '.join(map(str, folders))} gives 0 samples. {remedy}.")
             sources.append(source)
         check_alike([source.first_file for source in sources])
         weights = [source.weight for source in self._sources]

@@ -36,6 +36,7 @@ class SourceSettings(NamedTuple):
     folders: list[Path]
     subset: Subset
     weight: float = 1.0
+    key: str = "data_dir"  # For messages.
 
 
 class Sinks(NamedTuple):
@@ -49,6 +50,12 @@ def check_at_least(least: int, **values: object) -> None:
     for name, value in values.items():
         if isinstance(value, bool) or not isinstance(value, int) or value < least:
             raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}.")
+
+
+def check_switches(**values: object) -> None:
+    for name, value in values.items():
+        if not isinstance(value, bool):  # The text "false" would count as true.
+            raise ValueError(f"{name} must be true or false, not {value!r}.")
 
 
 def sources_of(data_dir: Any, mixture: Any, data_subset: str | None) -> list[SourceSettings]:
@@ -68,7 +75,8 @@ def sources_of(data_dir: Any, mixture: Any, data_subset: str | None) -> list[Sou
         if isinstance(weight, bool) or not isinstance(weight, (int, float)) or not 0 <= weight < math.inf:
             raise ValueError(f"{name}.weight must be a number of at least 0, not {weight!r}.")
         chosen = subset if own is None else _subset(own, f"{name}.data_subset")
-        sources.append(SourceSettings(_folders(part["data_dir"], f"{name}.data_dir"), chosen, weight))
+        key = f"{name}.data_dir"
+        sources.append(SourceSettings(_folders(part["data_dir"], key), chosen, weight, key))
     # Added one by one, since from Python 3.12 on `sum` rounds otherwise, and the sources' shares would follow.
     total = 0.0
     for source in sources:
@@ -87,6 +95,7 @@ def sinks_of(transforms: Any, vocab_size: int | None) -> list[Sinks]:
         _check_keys(transform, name, ("name",), Sinks._fields)
         sinks = Sinks(**{key: value for key, value in transform.items() if key != "name"})
         check_at_least(0, **{f"{name}.{key}": getattr(sinks, key) for key in Sinks._fields[:3]})
+        check_switches(**{f"{name}.truncate_to_original_length": sinks.truncate_to_original_length})
         if vocab_size is not None and sinks.sink_token_id >= vocab_size:
             raise ValueError(f"{name}.sink_token_id is {sinks.sink_token_id}, but vocab_size is {vocab_size}.")
         found.append(sinks)

@@ -206,11 +206,23 @@ def test_a_recipe_gives_mixtures_transforms_and_several_validation_sets():
     assert [numbers(loader)[0][0] for loader in data.val_dataloader()] == [0, 100]
 
 
+def test_a_missing_source_is_named_by_its_place_in_the_mixture():
+    mixture = [{"data_dir": name, "weight": weight} for name, weight in [("unused", 0), ("a", 1), ("absent", 1)]]
+    with pytest.raises(FileNotFoundError, match=r"^train: mixture\[2\]\.data_dir .*absent does not exist"):
+        HDF5DataModule(train=GptHDF5MapDataProcessor(mixture=mixture, batch_size=4)).check("fit")
+
+
+@pytest.mark.parametrize("name", ["sort_files", "shuffle", "drop_last", "pad_last", "use_vsl"])
+def test_text_is_not_taken_for_a_switch(name):
+    with pytest.raises(ValueError, match=f"{name} must be true or false, not 'false'"):
+        GptHDF5MapDataProcessor(data_dir="a", batch_size=4, **{name: "false"})
+
+
 def test_check_raises_what_the_stage_would(tmp_path):
     good, absent = (GptHDF5MapDataProcessor(data_dir=name, batch_size=4) for name in ("a", "absent"))
     data = HDF5DataModule(train=good, val=[good, absent], test=good)
     data.check("test")
-    with pytest.raises(FileNotFoundError, match=r"data_dir .*absent does not exist"):
+    with pytest.raises(FileNotFoundError, match=r"^val\[1\]: data_dir .*absent does not exist"):
         data.check("fit")
     PydocDataModule(data_dir="text", batch_size=4).check("fit")
     with pytest.raises(ValueError, match="too few for one batch"):
