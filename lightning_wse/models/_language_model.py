@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_wse import _summaries
+from lightning_wse.models._config import DecoderConfig, ParallelConfig
 from lightning_wse.models._decoder import Decoder, ParallelDecoder, SequentialDecoder
 from lightning_wse.models._loss import ratio
 from lightning_wse.models._metrics import EvalMetrics
@@ -46,6 +47,7 @@ class LanguageModel(LightningModule):
         # An object or a callable among the hyperparameters would be pickled into every checkpoint.
         _plain_moe(decoder)
         self.save_hyperparameters(ignore=["optimizer", "lr_scheduler"])
+        _check_kind(decoder, parallel_blocks)
         if parallel_blocks:
             self.model = ParallelDecoder(**decoder)
         else:
@@ -139,6 +141,13 @@ class LanguageModel(LightningModule):
             self.log(prefix + name, value.float().mean(), batch_size=size, sync_dist=sync_dist)
 
         return _summaries.collecting(log)
+
+
+def _check_kind(keys: Mapping[str, Any], parallel: bool) -> None:
+    """A recipe's parser knows the keys of both decoders, and not which of them is chosen."""
+    for each in dataclasses.fields(ParallelConfig if parallel else DecoderConfig):
+        if each.name in keys and not each.init:
+            raise ValueError(f"{each.name} needs parallel_blocks={not parallel}. Change that, or remove the key.")
 
 
 def _plain_moe(keys: dict[str, Any]) -> None:

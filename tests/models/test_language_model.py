@@ -11,7 +11,7 @@ from lightning.pytorch.cli import LightningCLI
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lightning_wse.data import PydocDataModule
-from lightning_wse.models import LanguageModel
+from lightning_wse.models import LanguageModel, MoEConfig, ParallelDecoder
 
 TINY = {"vocab_size": 256, "hidden_size": 16, "num_hidden_layers": 1, "num_heads": 2, "filter_size": 16}
 RECIPE = Path(__file__).parents[2] / "recipes/quickstart.yaml"
@@ -149,3 +149,39 @@ def test_hdf5_data_module_from_a_config(tmp_path, monkeypatch):
     cli = LightningCLI(LanguageModel, args={"fit": config}, seed_everything_default=False)
     assert cli.trainer.global_step == 2
     assert "val_loss" in cli.trainer.callback_metrics
+
+
+def test_parallel_blocks_with_experts_from_a_config(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["cli"])
+    keys = {"parallel_blocks": True, "moe": {"num_experts": 2, "load_balancing_loss_coef": 0.1}, "token_bytes": 2}
+    cli = LightningCLI(LanguageModel, args={"model": TINY | keys}, run=False, seed_everything_default=False)
+    runner = trainer(max_epochs=1)
+    runner.fit(cli.model, loader(0), loader(1))
+    logged = runner.callback_metrics
+    assert logged["val_bits_per_byte"] == pytest.approx(logged["val_perplexity"].log2() / 2)
+    assert sum(logged[f"expert_stats/tokens_per_expert/expert_{e}"] for e in range(2)) == pytest.approx(1)
+    assert {"expert_stats/load_balance_loss", "val_expert_stats/entropy_l0", "val_accuracy"} <= set(logged)
+    runner.save_checkpoint("last.ckpt")
+    assert isinstance(LanguageModel.load_from_checkpoint("last.ckpt", weights_only=True).model, ParallelDecoder)
+    with pytest.raises(ValueError, match="use_untied_layer_norm needs parallel_blocks=True"):
+        LanguageModel(**TINY, use_untied_layer_norm=True)
+
+
+def test_a_moe_config_is_saved_as_plain_data():
+    assert LanguageModel(**TINY, moe=MoEConfig(num_experts=2)).hparams["moe"]["num_experts"] == 2
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "rate"), [(None, 1), (partial(torch.optim.lr_scheduler.StepLR, step_size=3), 0.1)]
+)
+def test_mup_lowers_the_rates_of_hidden_weights(scheduler, rate):
+    mup = {"mup_base_hidden_size": 8, "mup_base_filter_size": 4}
+    module = LanguageModel(**TINY, **mup, optimizer=partial(torch.optim.SGD, lr=1.0), lr_scheduler=scheduler)
+    runner = trainer(max_epochs=1, limit_val_batches=0)
+    runner.fit(module, loader(0))
+    rates = {each: group["lr"] / rate for group in runner.optimizers[0].param_groups for each in group["params"]}
+    block = module.model.transformer_decoder.layers[0]
+    query, down = block.self_attn.proj_q_dense_layer, block.ffn.ffn[1].linear_layer
+    found = [rates[each] for each in (module.model.lm_head.weight, query.bias, query.weight, down.weight)]
+    assert found == pytest.approx([1, 1, 1 / 2, 1 / 4])
