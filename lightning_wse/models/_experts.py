@@ -1,7 +1,7 @@
 """The experts of a mixture, in Model Zoo's two layouts.
 
-Both take the tokens sorted by expert, and how many each expert has, so that a weight is read once a pass. An expert
-without tokens runs too: its gradient is then 0 and not None, and every rank uses the same parameters.
+Both take and return a list with each expert's tokens, so that a weight is read once a pass. An expert without tokens
+runs too: its gradient is then 0 and not None, and every rank uses the same parameters.
 """
 
 from collections.abc import Sequence
@@ -18,18 +18,28 @@ from lightning_wse.models._initializers import Initializer
 class ExpertLinear(nn.Module):
     def __init__(self, experts: int, in_features: int, out_features: int, bias: bool, initializer: Initializer) -> None:
         super().__init__()
+        # Model Zoo's shape, but each expert in one stretch of memory, so that it can be streamed without the others.
         # Registered before it is filled: registration is what places a parameter in MemoryX.
-        self.expert_weights = nn.Parameter(torch.empty(out_features, experts, in_features))
+        self.expert_weights = nn.Parameter(torch.empty_permuted((out_features, experts, in_features), (1, 0, 2)))
         if not self.expert_weights.is_meta:
             for weight in self.expert_weights.detach().unbind(1):
                 initializer(weight)
         self.expert_biases = nn.ParameterList(torch.zeros(out_features) for _ in range(experts)) if bias else None
 
-    def forward(self, x: Tensor, counts: list[int]) -> Tensor:
-        biases = [None] * len(counts) if self.expert_biases is None else self.expert_biases
+    def forward(self, parts: list[Tensor]) -> list[Tensor]:
+        biases = [None] * len(parts) if self.expert_biases is None else self.expert_biases
         # One `unbind`, since the backward of indexing would make a gradient of the full size for each expert.
-        experts = zip(x.split(counts), self.expert_weights.unbind(1), biases, strict=True)
-        return torch.cat([F.linear(tokens, weight, bias) for tokens, weight, bias in experts])
+        # Along the first axis, so that the gradient is made in the weight's own layout.
+        experts = zip(parts, self.expert_weights.transpose(0, 1).unbind(), biases, strict=True)
+        return [F.linear(tokens, weight, bias) for tokens, weight, bias in experts]
+
+
+class _ExpertLayer(FeedForwardLayer):
+    def forward(self, parts: list[Tensor]) -> list[Tensor]:  # type: ignore[override]
+        outputs, gate = self.linear_layer(parts), self.linear_layer_for_glu
+        if gate is None:
+            return [self.activation(x) for x in outputs]
+        return [x * self.activation(gated) for x, gated in zip(outputs, gate(parts), strict=True)]
 
 
 class FusedExperts(nn.Module):
@@ -45,12 +55,12 @@ class FusedExperts(nn.Module):
         super().__init__()
         widen = partial(ExpertLinear, experts, hidden_size, filter_size, bias, fills[0])
         narrow = partial(ExpertLinear, experts, filter_size, hidden_size, bias, fills[1])
-        self.fused_ffns = nn.ModuleList([FeedForwardLayer(widen, nonlinearity), FeedForwardLayer(narrow, None)])
+        self.fused_ffns = nn.ModuleList([_ExpertLayer(widen, nonlinearity), _ExpertLayer(narrow, None)])
 
-    def forward(self, x: Tensor, counts: list[int]) -> Tensor:
+    def forward(self, parts: list[Tensor]) -> list[Tensor]:
         for layer in self.fused_ffns:
-            x = layer(x, counts)
-        return x
+            parts = layer(parts)
+        return parts
 
 
 class SeparateExperts(nn.Module):
@@ -69,5 +79,5 @@ class SeparateExperts(nn.Module):
             make(kernel_initializer=fills[0], output_layer_initializer=fills[1]) for _ in range(experts)
         )
 
-    def forward(self, x: Tensor, counts: list[int]) -> Tensor:
-        return torch.cat([expert(tokens) for expert, tokens in zip(self.experts, x.split(counts), strict=True)])
+    def forward(self, parts: list[Tensor]) -> list[Tensor]:
+        return [expert(tokens) for expert, tokens in zip(self.experts, parts, strict=True)]

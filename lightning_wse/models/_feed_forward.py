@@ -55,10 +55,10 @@ class FeedForwardLayer(nn.Module):
         self.linear_layer = make_linear()
         self.linear_layer_for_glu = make_linear() if nonlinearity in _GATED else None
 
-    def forward(self, *inputs: object) -> Tensor:
-        x = self.linear_layer(*inputs)
+    def forward(self, inputs: Tensor) -> Tensor:
+        x = self.linear_layer(inputs)
         gate = self.linear_layer_for_glu
-        x = self.activation(x) if gate is None else x * self.activation(gate(*inputs))
+        x = self.activation(x) if gate is None else x * self.activation(gate(inputs))
         return F.dropout(x, self.dropout_rate, self.training) if self.dropout_rate else x
 
 

@@ -137,7 +137,9 @@ class SparseMoEBlock(nn.Module):
         counts = chosen.flatten().bincount(minlength=moe.total_experts).tolist()
         # Copies, then permutations: backward adds to no row twice, and so is repeatable on a GPU too.
         copies = x[..., None, :].expand(*chosen.shape, -1).flatten(0, -2)
-        results = self.experts(copies.index_select(0, order), counts).index_select(0, order.argsort())
+        # Not views: streaming would bring all of the tokens back for each expert's backward.
+        parts = [part.clone() for part in copies.index_select(0, order).split(counts)]
+        results = torch.cat(self.experts(parts)).index_select(0, order.argsort())
         return (results.unflatten(0, chosen.shape) * weights[..., None].to(results.dtype)).sum(dim=-2)
 
     def _choose(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -4,15 +4,32 @@ from functools import partial
 
 import pytest
 import torch
-from harness import Task, assert_same, stats, train
+from harness import Task, assert_same, batches, make_trainer, stats, train
 from zoo import VOCABULARY
 
 from lightning_wse.models import Gpt2Model
 
-SIZES = {"vocab_size": VOCABULARY, "hidden_size": 32, "num_hidden_layers": 1, "num_heads": 2, "filter_size": 64}
-MOE = {"num_experts": 8, "top_k": 2, "num_shared_experts": 1, "load_balancing_loss_coef": 0.01}
-MIXTURE = {"moe": MOE, "nonlinearity": "swiglu", "position_embedding_type": "alibi"}
+SIZES = {"hidden_size": 32, "num_hidden_layers": 1, "num_heads": 2, "filter_size": 64, "max_position_embeddings": 64}
+WIDE = {"filter_size": 256}  # Each tensor of experts is then larger than the budget for weights.
+BALANCED = {"top_k": 2, "num_shared_experts": 1, "load_balancing_loss_coef": 0.01}
+SIGMOID = {"router_selection_nonlinearity": "sigmoid", "null_expert_bias": 0.5, "moe_implementation": "functional"}
+SINKHORN = {"top_k": 2, "router_selection_nonlinearity": "sinkhorn", "router_weighting_nonlinearity": "softmax"}
 GEMMA = {"position_embedding_type": "rotary", "attention_logit_softcapping": 5.0, "attention_sliding_window_length": 3}
+
+
+def mixture(**moe):
+    return {"moe": {"num_experts": 4, **moe}, "nonlinearity": "swiglu", "position_embedding_type": "alibi"}
+
+
+MODELS = {
+    "experts": mixture(**BALANCED),
+    "experts past the budget": mixture(**BALANCED) | WIDE,
+    "sigmoid": mixture(**SIGMOID),
+    "sinkhorn": mixture(**SINKHORN) | WIDE,
+    "hash": mixture(routing_algorithm="hash") | WIDE,
+    "softcapped window": GEMMA,
+    "sinusoid": {"position_embedding_type": "fixed"},
+}
 
 
 class OnTokens(Gpt2Model):
@@ -20,28 +37,42 @@ class OnTokens(Gpt2Model):
         return super().forward({"input_ids": tokens, "labels": tokens.roll(1), "attention_mask": tokens > 0})
 
 
+def task(keys):
+    return partial(Task, partial(OnTokens, vocab_size=VOCABULARY, **SIZES | keys))
+
+
 def fit(path, keys, **options):
-    return train(path, partial(Task, partial(OnTokens, **SIZES | keys)), **{"max_steps": 2, **options})
+    return train(path, task(keys), **{"max_steps": 2, **options})
 
 
-@pytest.mark.parametrize("path", ["disk", "copy"])
-@pytest.mark.parametrize(
-    "keys",
-    [MIXTURE, {**MIXTURE, "filter_size": 512}, GEMMA, {"position_embedding_type": "fixed"}],
-    ids=["experts", "experts past the budget", "softcapped window", "sinusoid"],
-)
+@pytest.mark.parametrize("name", MODELS)
 @pytest.mark.filterwarnings("error:A tensor of shape")
-def test_streaming_changes_nothing(path, keys):
-    assert_same(fit(path, keys, guarded=path == "copy"), fit("plain", keys), exact=path == "disk")
+def test_streaming_changes_nothing(name):
+    plain = fit("plain", MODELS[name])
+    assert_same(fit("disk", MODELS[name]), plain)
+    assert_same(fit("copy", MODELS[name], guarded=True), plain, exact=False)
 
 
-@pytest.mark.parametrize("filter_size", [64, 512])
-def test_each_expert_is_sent_once_in_each_direction_of_a_step(filter_size):
-    module = fit("copy", {**MIXTURE, "filter_size": filter_size}, max_steps=1)
-    print(stats(module), sum(each.nbytes for each in module.parameters()))
+@pytest.mark.parametrize("filter_size", [512, 1024], ids=["whole", "in tiles"])
+@pytest.mark.filterwarnings("error:A tensor of shape")
+def test_experts_in_one_tensor_travel_no_further_than_separate_ones(filter_size):
+    fused, separate = (
+        stats(fit("copy", mixture(**BALANCED, moe_implementation=layout) | {"filter_size": filter_size}, max_steps=1))
+        for layout in ("optimized", "functional")
+    )
+    assert fused["streamed_in_bytes"] < 1.2 * separate["streamed_in_bytes"]
+
+
+@pytest.mark.parametrize("suffix", [".ckpt", ".mdl"])
+def test_experts_resume_exactly_and_keep_their_layout(tmp_path, suffix):
+    keys = MODELS["experts past the budget"] | {"dropout_rate": 0.0, "attention_dropout_rate": 0.0}
+    fit("disk", keys, max_steps=1).trainer.save_checkpoint(tmp_path / f"half{suffix}")
+    resumed = task(keys)()
+    make_trainer("disk", max_steps=2).fit(resumed, batches(), ckpt_path=tmp_path / f"half{suffix}")
+    torch.testing.assert_close(resumed.state_dict(), fit("plain", keys).state_dict(), rtol=0, atol=0, check_stride=True)
 
 
 @pytest.mark.cuda
 def test_on_a_gpu():
-    streamed, plain = (fit(path, MIXTURE, accelerator="cuda") for path in ("host", "plain"))
+    streamed, plain = (fit(path, MODELS["experts"], accelerator="cuda") for path in ("host", "plain"))
     torch.testing.assert_close(streamed.losses, plain.losses, rtol=1e-4, atol=1e-4)
