@@ -63,6 +63,8 @@ def check_options(name: str, options: Mapping[str, object], taker: Callable[...,
 
 def check_indices(name: str, indices: Tensor, size_name: str, size: int) -> None:
     """Before the lookup, since on a GPU a bad index is an assertion that ends the process."""
+    if indices.dtype not in (torch.int32, torch.int64):
+        raise ValueError(f"{name} has the type {indices.dtype}. Convert it to torch.int32 or torch.int64.")
     if indices.is_meta or not indices.numel() or torch.compiler.is_compiling():
         return
     low, high = torch.stack(indices.aminmax()).tolist()

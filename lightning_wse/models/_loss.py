@@ -17,7 +17,11 @@ def check_batch(batch: Mapping[str, Tensor], vocab_size: int) -> None:
     if not isinstance(batch, Mapping) or any(key not in batch for key in _KEYS):
         found = f"the keys {list(batch)}" if isinstance(batch, Mapping) else f"a {type(batch).__name__}"
         raise ValueError(f"A batch must be a mapping with the keys {list(_KEYS)}; found {found}.")
-    shapes = {key: tuple(batch[key].shape) for key in (*_KEYS, *_PACKING_KEYS) if key in batch}
+    shapes = {}
+    for key in (key for key in (*_KEYS, *_PACKING_KEYS) if key in batch):
+        if not isinstance(batch[key], Tensor):
+            raise ValueError(f"The batch's {key} is a {type(batch[key]).__name__}. Collate it into one tensor.")
+        shapes[key] = tuple(batch[key].shape)
     if len(set(shapes.values())) > 1:
         raise ValueError(f"The tensors of a batch must share one shape; found {shapes}.")
     labels = batch["labels"].long()

@@ -63,6 +63,10 @@ def resolve(given: DecoderConfig) -> DecoderConfig:
         config.moe = MoEConfig(**config.moe)
     if config.moe is not None and config.moe.total_experts <= 1:
         config.moe = None
+    if config.moe and config.moe.sinkhorn_n_iters != 1 and config.moe.router_selection_nonlinearity != "sinkhorn":
+        warnings.warn(
+            "Setting moe.sinkhorn_n_iters has no effect without router_selection_nonlinearity='sinkhorn'.", stacklevel=4
+        )
     return config
 
 

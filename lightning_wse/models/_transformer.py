@@ -30,7 +30,8 @@ class _Block(nn.Module):
         if not self.norm_first:
             return norm(x + self.dropout(branch(x)))
         change = self.dropout(branch(norm(x)))
-        return x + (change if post_norm is None else post_norm(change))
+        # Under autocast a branch ends in 16 bits, which torch's RMSNorm warns about beside an fp32 weight.
+        return x + (change if post_norm is None else post_norm(change.to(x.dtype)))
 
     def _feed_forward(self, routing: Routing | None) -> _Branch:
         return self.ffn if routing is None else partial(self.ffn, routing=routing)

@@ -108,5 +108,5 @@ def test_every_shipped_decoder_parses_and_has_its_parameter_count(shared):
             warnings.simplefilter("error")
             module = parsers[cls].instantiate(parsers[cls].parse_object({"model": keys})).model
         found[str(path.relative_to(corpus))] = sum(each.numel() for each in module.parameters())
-    assert len(found) > 30
+    assert len(found) == 45
     assert found == {name: counts[name] for name in found}

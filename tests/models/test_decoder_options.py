@@ -1,8 +1,10 @@
 import math
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 from lightning_wse.models import Gpt2Model, GptjModel, ParallelDecoder, SequentialDecoder
 
@@ -214,6 +216,32 @@ def test_ids_outside_the_vocabulary(batch):
         decoder()({**batch, "position_ids": torch.full((4, 10), 64)})
     unlabelled = batch["labels"].masked_fill(batch["attention_mask"] == 0, -100)
     assert decoder()({**batch, "labels": unlabelled}) == decoder()(batch)
+
+
+def test_ids_of_the_wrong_type(batch):
+    with pytest.raises(ValueError, match=r"input_ids has the type torch\.uint16"):
+        decoder()({**batch, "input_ids": batch["input_ids"].to(torch.uint16)})
+    with pytest.raises(ValueError, match="labels is a list"):
+        decoder()({**batch, "labels": batch["labels"].tolist()})
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"moe": {"num_experts": 4, "top_k": 4, "load_balancing_loss_coef": 0.1}, "position_embedding_type": "alibi"},
+        {**ROTARY, "norm_type": "rmsnorm", "norm_first_sandwich": True, "attention_logit_softcapping": 3.0},
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_autocast_and_recomputed_blocks(batch, options):
+    model, recomputed = (decoder(**NO_DROPOUT, **options) for _ in range(2))
+    for block in recomputed.transformer_decoder.layers:
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+    with torch.autocast("cpu", torch.bfloat16):
+        losses = model(batch), recomputed(batch)
+    sum(losses).backward()
+    torch.testing.assert_close(losses[0], model(batch), rtol=1e-2, atol=0)
+    torch.testing.assert_close(*([each.grad for each in one.parameters()] for one in (model, recomputed)))
 
 
 def test_halves_divided_by_the_mean_count_average_to_the_whole_loss(batch):

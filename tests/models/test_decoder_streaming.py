@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 from harness import Task, assert_same, batches, make_trainer, stats, train
+from ranks import copy_of, on_ranks, rank_trainer
 from zoo import VOCABULARY
 
 from lightning_wse.models import Gpt2Model
@@ -70,6 +71,17 @@ def test_experts_resume_exactly_and_keep_their_layout(tmp_path, suffix):
     resumed = task(keys)()
     make_trainer("disk", max_steps=2).fit(resumed, batches(), ckpt_path=tmp_path / f"half{suffix}")
     torch.testing.assert_close(resumed.state_dict(), fit("plain", keys).state_dict(), rtol=0, atol=0, check_stride=True)
+
+
+def fit_on_a_rank(path):
+    torch.manual_seed(0)
+    module = task(MODELS["hash"])()
+    rank_trainer(path, max_steps=2).fit(module, batches())
+    return copy_of(module.state_dict())
+
+
+def test_two_ranks_of_hashed_experts_match_ddp():
+    torch.testing.assert_close(on_ranks(fit_on_a_rank, "disk"), on_ranks(fit_on_a_rank, "plain"), rtol=0, atol=0)
 
 
 @pytest.mark.cuda

@@ -148,3 +148,8 @@ def test_one_expert_is_a_plain_network():
 def test_bad_options(options, message):
     with pytest.raises(ValueError, match=message):
         SequentialDecoder(**SIZES, moe={"num_experts": 4, **options})
+
+
+def test_sinkhorn_rounds_without_sinkhorn_are_pointed_out():
+    with pytest.warns(UserWarning, match="sinkhorn_n_iters has no effect"):
+        SequentialDecoder(**SIZES, moe={"num_experts": 4, "sinkhorn_n_iters": 3})
