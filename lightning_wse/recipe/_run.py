@@ -41,7 +41,7 @@ class Run:
         with self._phases[0].placing_errors():
             self._record = Record(outlines[0].folder, writes=self._writes)
         self._backend = Backend()
-        self._save_config = SaveNumberedConfig(recipe.dump())
+        self._config = recipe.dump()
         # The last fit's final checkpoint, made of the tensors in MemoryX.
         self._in_memory: dict[str, Any] | None = None
 
@@ -58,7 +58,7 @@ class Run:
             lock(stack, folders)
             for outline in self._outlines[start:]:
                 with outline.phase.placing_errors():
-                    self._run_phase(outline)
+                    self._run_phase(outline, is_first=outline.phase.index == start)
 
     def _last_fit(self, phase: Phase) -> Phase | None:
         return next((each for each in reversed(self._phases[: phase.index]) if each.command == "fit"), None)
@@ -124,7 +124,7 @@ class Run:
                 raise UsageError(f"its checkpoint {earlier.checkpoint} is gone, so the phase cannot be continued.")
         return Entry(uuid.uuid4().hex, settings), None
 
-    def _run_phase(self, outline: Outline) -> None:
+    def _run_phase(self, outline: Outline, is_first: bool) -> None:
         phase, record = outline.phase, self._record
         entry, resume = self._entry(phase)
         notify(f"{phase.label} of {len(self._phases)}: {phase.command}" + (f", from {resume}" if resume else ""))
@@ -132,7 +132,9 @@ class Run:
         log = OneLog(record.log_versions, restart=phase.index in record.entries)
         boundaries = Boundaries((phase.index, resume is None), lambda _: record.put(phase.index, entry))
         marks = _Marks(handover, entry.identity)
-        trainer = self._backend.next_trainer(phase, [boundaries, log, marks], [self._save_config])
+        # No callback may outlive its phase: Lightning gives each a reference to the module, and so to all its state.
+        save_config = [SaveNumberedConfig(self._config)] if is_first else []
+        trainer = self._backend.next_trainer(phase, [boundaries, log, marks], save_config)
         model, data = handover.build(trainer)
         steps = record.entries[phase.index - 1].logged_steps if phase.index else 0
         log.join(trainer, steps if phase.command == "fit" else max(steps - 1, 0))
