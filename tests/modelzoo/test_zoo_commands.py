@@ -156,7 +156,8 @@ def _fit_on_rank(where):
 
 
 def test_two_ranks_share_each_batch(folder):  # noqa: F811
-    phase = {"init.backend.backend_type": "CSX", "init.model.dropout_rate": 0.0, "init.optimizer": {"SGD": {}}}
+    phase = {f"init.model.{kind}dropout_rate": 0.0 for kind in ("", "embedding_", "attention_")}
+    phase |= {"init.backend.backend_type": "CSX", "init.optimizer": {"SGD": {}}}
     run("fit", write(phase, phase), "-o", "one")
     on_ranks(_fit_on_rank, folder)
     for tag in ("loss", "model_wise_grad_norm", "validate_0/loss", "validate_0/eval/accuracy"):

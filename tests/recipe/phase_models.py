@@ -2,7 +2,6 @@
 
 import os
 import signal
-from pathlib import Path
 
 import lightning as L
 import torch
@@ -126,32 +125,3 @@ class Watch(L.Callback):
             raise RuntimeError("stopped by the test")
         if how is not None:
             os.kill(os.getpid(), how or signal.SIGTERM)
-
-
-class Keeper(Net):
-    """Keeps its own checkpoints, through the methods that Model Zoo's adapter has."""
-
-    _identity_keys = ("width", "depth")
-
-    def __init__(self, model_dir: str, width: int = 8, depth: int = 1, steps: int = 2):
-        super().__init__(width, depth)
-        self.model_dir, self.steps = Path(model_dir), steps
-
-    def _check(self, command):
-        return [self.configure_optimizers()]
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), lr=0.1, momentum=0.9)
-
-    def _begin_phase(self, identity, **options):
-        self.begun = {"identity": identity, **options}
-
-    def on_fit_start(self):
-        self.trainer.fit_loop.epoch_loop.max_steps = self.steps
-
-    def val_dataloader(self):
-        return Points().test_dataloader()
-
-    def _end_phase(self):
-        SEEN[-1]["begun"] = self.begun
-        return f"state of {self.begun['identity']}", self.model_dir / f"{self.begun['identity']}.mdl"

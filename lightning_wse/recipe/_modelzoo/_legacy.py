@@ -67,7 +67,7 @@ def _optimizer(init: Section, keys: Section) -> None:
         init["precision"]["log_loss_scale"] = keys.pop("log_summaries")
         switch(init, "ComputeNorm", init["precision"]["log_loss_scale"])
     if "grad_accum_steps" in keys:
-        put(init, "loop.grad_accum_steps", keys.pop("grad_accum_steps"))
+        put(init, "loop.grad_accum_steps", keys.pop("grad_accum_steps"), "trainer.init")
     if (rate := keys.pop("learning_rate", None)) is not None:
         init["schedulers"] = [_schedule(rate)]
     init["optimizer"] = {name: keys}

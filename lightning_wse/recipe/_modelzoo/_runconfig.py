@@ -60,10 +60,10 @@ def apply_runconfig(trainer: Section, given: Any) -> list[str]:
     """Returns the settings that have no effect."""
     keys = section(given, "runconfig", (*PLACES, *_ARGUMENTS, *_SWITCHES, *_OBSOLETE, *_OTHERS))
     keys = {key: value for key, value in keys.items() if value is not None or key == "eval_frequency"}
-    init = inner(trainer, "init")
+    init = inner(trainer, "init", "trainer")
     for key, value in keys.items():
         if key in PLACES:
-            put(init, PLACES[key], value)
+            put(init, PLACES[key], value, "trainer.init")
         elif key in _ARGUMENTS:
             where, name, argument = _ARGUMENTS[key]
             configure(init, where, name, {argument: value})
@@ -75,7 +75,7 @@ def apply_runconfig(trainer: Section, given: Any) -> list[str]:
     # Without that section nothing is computed in 16 bits, and it must stay so.
     if "precision_opt_level" in keys:
         init["precision"] = init.get("precision") or {"enabled": False}
-        put(init, "precision.precision_opt_level", keys["precision_opt_level"])
+        put(init, "precision.precision_opt_level", keys["precision_opt_level"], "trainer.init")
     if "op_profiler_config" in keys:
         configure(init, "callbacks", "OpProfiler", section(keys["op_profiler_config"], "runconfig.op_profiler_config"))
     experimental = section(keys.get("experimental"), "runconfig.experimental", ("listeners",))

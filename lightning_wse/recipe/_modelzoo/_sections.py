@@ -32,17 +32,17 @@ def listed(value: Any) -> list[Any]:
     return [] if value is None else value if isinstance(value, list) else [value]
 
 
-def inner(root: Section, path: str) -> Section:
+def inner(root: Section, path: str, root_path: str) -> Section:
     """The mapping at ``path`` itself, which is made if it is absent."""
     names = path.split(".") if path else []
     for depth, name in enumerate(names, 1):
-        root[name] = root = section(root.get(name), ".".join(names[:depth]))
+        root[name] = root = section(root.get(name), ".".join([root_path, *names[:depth]]))
     return root
 
 
-def put(root: Section, path: str, value: Any) -> None:
+def put(root: Section, path: str, value: Any, root_path: str = "trainer") -> None:
     parent, _, key = path.rpartition(".")
-    inner(root, parent)[key] = value
+    inner(root, parent, root_path)[key] = value
 
 
 def renamed(given: Section, aliases: dict[str, str], path: str) -> Section:
