@@ -130,6 +130,9 @@ def convert(args: Sequence[str], output: Path | None) -> None:
         text = recipe.dump()
     if len(recipe.layers) == 1 and not recipe.options and not recipe.ckpt_path:
         text = _yaml.dump(recipe.layers[0].settings)  # Without the defaults.
+    if recipe.left_out:
+        keys = ", ".join(recipe.left_out)
+        notify(f"{recipe.place}: a native recipe has one `data.val` and one `ckpt_path`, so it leaves out {keys}.")
     if output is None:
         print(text, end="")
         return

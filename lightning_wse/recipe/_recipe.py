@@ -24,8 +24,9 @@ class Recipe:
     def __init__(self, command: str | None, args: Sequence[str]) -> None:
         self.command = command
         self.check_only = False
-        # Of a Model Zoo file: the settings without effect, and each phase in that form.
+        # Of a Model Zoo file: the settings without effect, those of other commands, and each phase in that form.
         self.notices: list[str] = []
+        self.left_out: list[str] = []
         self.params: list[dict[str, Any]] = []
         self._spell: Callable[[str], str] = str
         flags, rest = _modelzoo.split_flags(list(args))
@@ -48,6 +49,7 @@ class Recipe:
             if _modelzoo.recognizes(document):
                 translation = _modelzoo.translate(document, self.command, flags)
                 document, self.check_only = translation.config, translation.check_only
+                self.left_out = translation.left_out
                 self._spell, self.notices, self.params = translation.spell, translation.notices, translation.params
                 # Model Zoo ships such a file, and it has to mean here what it means there.
                 for complaint in repeated[:10]:
@@ -110,6 +112,9 @@ class Recipe:
                         options.append(f"--{key}={value}")
             own = {key: value for key, value in own.items() if value is not None}
             check_own_keys(own)
+            for key in map(str, _without(entry, *OWN_KEYS)):
+                if "." not in key and (hint := nearest(key, OWN_KEYS)):
+                    raise UsageError(f"{key}: unknown key.{hint}")
             method = method or (own.get("command", "fit") if self.has_phases else self._method)
             builder = Builder(method, self._layers_of(entry, own.pop("inherit", True), method), options)
         return Phase(index, own, builder, place, self._spell)

@@ -40,13 +40,6 @@ class SelfManagedRun:
         self._config = recipe.dump()
         self._notices: list[str] | None = [*recipe.notices, *without_effect(outlines)]
         self._backend = Backend()
-        self._identities: list[str] = []
-        for each in outlines:
-            settings = each.phase.builder.settings
-            defining = {key: settings["model"].get("init_args", {}).get(key) for key in _DEFINING}
-            training = ((settings.get("data") or {}).get("init_args") or {}).get("train", settings.get("data"))
-            # A phase that follows a new one is new too.
-            self._identities.append(digest([self._identities[-1:], defining, _samples(training)]))
         # What the last phase of this process left.
         self._state: Any = None
         self._weights: dict[str, Any] = {}
@@ -104,9 +97,15 @@ class SelfManagedRun:
     def _earlier_entry(self, index: int) -> Entry | None:
         """A rerun need not repeat the checkpoint that it started from, but another one makes it a new run."""
         entry = self._records[index].entries.get(index) if index < len(self._records) else None
-        if entry is None or entry.identity.partition("-")[0] != self._identities[index]:
+        if entry is None or entry.identity.partition("-")[0] != self._lineage(index):
             return None
-        return None if "ckpt_path" in changed_keys(entry.settings, self._settings(self._outlines[index])) else entry
+        changed = changed_keys(entry.settings, self._settings(self._outlines[index]))
+        return None if any(map(_is_defining, changed)) else entry
+
+    def _lineage(self, index: int) -> str:
+        """A phase that follows a new one is new too."""
+        before = self._records[index - 1].entries.get(index - 1) if index else None
+        return digest(before and before.identity)
 
     def _restarts(self, outline: Outline, start: int) -> bool:
         return outline.phase.index == start and self._earlier_entry(start) is not None
@@ -132,7 +131,7 @@ class SelfManagedRun:
         index, record = phase.index, self._records[phase.index]
         if count > 1:
             notify(f"{phase.label} of {count}: {phase.command}")
-        entry = Entry(f"{self._identities[index]}-{uuid.uuid4().hex}", self._settings(outline))
+        entry = Entry(f"{self._lineage(index)}-{uuid.uuid4().hex}", self._settings(outline))
         if restart:
             earlier = record.entries[index]
             entry = Entry(earlier.identity, entry.settings | {"ckpt_path": earlier.settings["ckpt_path"]})
@@ -166,8 +165,8 @@ class SelfManagedRun:
         return cast(ModelZooModule, module)
 
 
-def _samples(data: Any) -> Any:
-    """A data section without what only sets how fast it is read."""
-    if isinstance(data, dict):
-        return {key: _samples(each) for key, each in data.items() if not is_circumstance(f"data.{key}")}
-    return list(map(_samples, data)) if isinstance(data, list) else data
+def _is_defining(key: str) -> bool:
+    section, _, argument, *_ = [*key.split("."), "", ""]
+    if section == "data":
+        return argument not in ("val", "test", "predict") and not is_circumstance(key)
+    return key == "ckpt_path" or (section == "model" and argument in _DEFINING)

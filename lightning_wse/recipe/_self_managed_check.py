@@ -82,9 +82,13 @@ def _check_data(outline: Outline) -> None:
     if type(data) is not HDF5DataModule:
         return outline.check_data()
     for split in data._splits(outline.phase.command) if any(data._processors.values()) else ():
-        with under_key(f"data.{split}"), warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # The real loaders repeat them.
-            loaders = data._open(split)
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # The real loaders repeat them.
+                loaders = data._open(split)
+        except (OSError, ValueError) as error:
+            raise UsageError(f"data.{error}") from error  # It starts with the loader's key.
+        with under_key(f"data.{split}"):
             for loader in loaders if isinstance(loaders, list) else [loaders]:
                 if isinstance(sample := loader._dataset[[0]], Exception):
                     raise sample

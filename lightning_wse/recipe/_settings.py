@@ -56,7 +56,8 @@ def flat_settings(phase: Phase, ckpt_path: str | None) -> Flat:
 def data_digests(settings: dict[str, Any]) -> list[str]:
     """Of the training samples, however they are batched, and of the training batches."""
     section = settings.get("data") or settings["model"]
-    leaves = list(_leaves(section, ""))
+    # An argument that a later release adds is unset, and must not make this other data.
+    leaves = [pair for pair in _leaves(section, "") if pair[1] != "null"]
     return [
         digest([pair for pair in leaves if not ignored & set(pair[0].split("."))])
         for ignored in (_BATCHING, {"val", "test", "predict"})

@@ -131,6 +131,12 @@ def test_a_runconfig_beside_the_trainers_reaches_each(capsys):
     assert [each["model"]["init_args"]["seed"] for each in (native, native["phases"][1])] == [9, 9]
 
 
+def test_convert_names_what_it_leaves_out(capsys):
+    same, other = {"val_dataloader": VAL}, {"val_dataloaders": [VAL | {"batch_size": 2}]}
+    run("config", "convert", write({"validate": same, "validate_all": other}))
+    assert "leaves out trainer.validate_all.val_dataloaders." in capsys.readouterr().err
+
+
 def test_a_file_as_an_editor_saves_it_reads_as_a_clean_one(capsys):
     run("config", "convert", write({"init.optimizer.AdamW.eps": 0.00001}))
     clean = capsys.readouterr().out

@@ -13,11 +13,11 @@ from lightning_wse.recipe import _yaml
 
 MISTAKES = [
     ({"trainer": {"max_step": 1}}, "trainer.max_step: unknown key. Did you mean 'max_steps'?"),
-    ({"model": {"init_args": {"width": "wide"}}}, "model.init_args.width: expected int, got wide"),
+    ({"model": {"init_args": {"width": "wide"}}}, "model.width: expected int, got wide"),
     ({"frezee": ["stem.*"]}, "frezee: unknown key. Did you mean 'freeze'?"),
     ({"freeze": ["stem"]}, "freeze: 'stem' matches no parameter."),
     ({"carry": ["optimiser"]}, "carry: 'optimiser' is not one of"),
-    ({"command": "predict"}, "data: `predict` needs a `predict_dataloader`"),
+    ({"command": "predict"}, "`Trainer.predict` requires `forward`"),
     ({"optimizer.lr": -1.0}, "optimizer: Invalid learning rate"),
     ({"ckpt_path": "absent.ckpt"}, "ckpt_path: there is no checkpoint at absent.ckpt."),
     ({"trainer.devices": 2}, "trainer.devices: phases share their processes"),

@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import phase_models
@@ -26,7 +27,7 @@ SECOND = {"name": "tune", "data.batch_size": 5, "optimizer.lr": 0.02, "trainer.m
 def curve(folder="out"):
     """As TensorBoard's own reader shows it."""
     [version] = Path(folder, "lightning_logs").iterdir()
-    reader = EventAccumulator(str(version), {"scalars": 0})
+    reader = EventAccumulator(str(version), {"tensors": 0})
     reader.Reload()
     return [(each.step, each.tensor_proto.float_val[0]) for each in reader.Tensors("loss")]
 
@@ -99,8 +100,8 @@ def test_options_reach_every_phase_or_one_and_the_saved_config_runs_again(capsys
 
 def test_a_folder_takes_one_run_at_a_time(capsys):
     write({}, {})
-    with holding(Path("out")):
-        assert "out" in refusal(capsys)
+    with holding(Path("out")), ThreadPoolExecutor(1) as another:
+        assert "Another run is using" in another.submit(refusal, capsys).result()
     assert len(fit()) == 2
 
 

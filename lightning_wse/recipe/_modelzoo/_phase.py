@@ -48,6 +48,8 @@ class Phase:
         self.backend = self._backend()
         # The settings that have no effect.
         self.notices = self.backend.notices()
+        # The other commands' settings that the native recipe has no place for.
+        self.left_out: list[str] = []
         self._vocab_size: Any = None
         self.config = {"seed_everything": False, "trainer": self.backend.lightning()}
         self.config["model"] = spec(public_path(ModelZooModule), self._module() | self._checkpoints())
@@ -134,6 +136,12 @@ class Phase:
             if (kind, arguments) not in seen:
                 built(kind, arguments, path)
                 seen.append((kind, arguments))
+        validating = [each[1:] for each in own[self.command == "fit" :]]
+        for command in (each for each in loaders if each != self.command):
+            if [each[1:] for each in loaders[command]] != validating:
+                self.left_out.append(f"trainer.{command}.{COMMANDS[command][0]}")
+            if self._section(command).get("ckpt_path"):
+                self.left_out.append(f"trainer.{command}.ckpt_path")
         specs = [spec(public_path(each.kind), each.arguments) for each in own]
         data: Section = {"train": specs.pop(0)} if specs and self.command == "fit" else {}
         return data | ({"val": specs if len(specs) > 1 else specs[0]} if specs else {})

@@ -5,7 +5,7 @@ import re
 from lightning_wse.recipe._modelzoo import _legacy, _runconfig
 from lightning_wse.recipe._modelzoo._phase import COMMANDS
 
-_KEY = re.compile(r"[\w.]+(?=: )")
+_KEY = re.compile(r"[\w.]+(?=(\[\d+\])?: )")
 # The native recipe's classes, of which the file knows nothing.
 _CONTAINER = re.compile(r" \(in lightning_wse\.\w+\.(ModelZooModule|OptimizerFactory|HDF5DataModule)\)$")
 _OWN_SECTION = re.compile(r"^model: ((model|optimizer|schedulers|sparsity|loop): )")

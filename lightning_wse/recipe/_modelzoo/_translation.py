@@ -21,6 +21,8 @@ class Translation:
     params: list[Section]
     # The settings that have no effect.
     notices: list[str]
+    # The keys of other commands that `config` does not hold.
+    left_out: list[str]
     check_only: bool
     spell: Callable[[str], str]
 
@@ -63,6 +65,7 @@ def translate(document: Section, command: str | None, flags: Flags) -> Translati
         config=config,
         params=params,
         notices=notices + [notice for each in phases for notice in each.notices],
+        left_out=list(dict.fromkeys(key for each in phases for key in each.left_out)),
         check_only=any(each.backend.checks_only for each in phases),
         spell=lambda message: spell_file(_spelling.as_trainer(message, phases[0].command)),
     )
