@@ -1,4 +1,4 @@
-"""docs/callbacks.md and docs/inspecting.md, against the code."""
+"""The pages about callbacks and the Trainer, against the code."""
 
 import inspect
 import re
@@ -14,7 +14,11 @@ DOCS = Path(__file__).parents[2] / "docs"
 
 @pytest.mark.parametrize(
     ("page", "printed"),
-    [("callbacks", r"^tensor\(\S+\) tensor\(\S+\)$"), ("inspecting", r"^\(4, 32\)$.*'layers\.0\.lora_A'")],
+    [
+        ("trainer", "^40$"),
+        ("callbacks", r"^tensor\(\S+\) tensor\(\S+\)$"),
+        ("inspecting", r"^\(4, 32\)$.*'layers\.0\.lora_A'"),
+    ],
 )
 def test_the_examples_run(page, printed, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from lightning_wse.cli import main
+from lightning_wse.formats import load_mdl
 from lightning_wse.models import LanguageModel
 
 V1 = Path(__file__).parent / "v1"
@@ -45,3 +46,21 @@ def test_a_data_position_from_a_later_release_is_refused(capsys):
     torch.save(checkpoint, "later.ckpt")
     assert fit("refused", "--ckpt_path=later.ckpt") == 2
     assert "format version 2, and this release reads version 1" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("kind", "weights"),
+    [
+        ("native", lambda: torch.load("out/checkpoints/phase-2.ckpt", weights_only=True)["state_dict"]),
+        ("modelzoo", lambda: load_mdl("out/checkpoint_4.mdl")["model"]),
+    ],
+)
+def test_a_version_1_folder_goes_on_with_its_second_phase(kind, weights, capsys):
+    command = ["fit", str(V1 / "phases" / kind / "recipe.yaml")]
+    assert main(command) == 0
+    unbroken = weights()
+    shutil.move("out", "unbroken")
+    shutil.copytree(V1 / "phases" / kind / "out", "out")
+    assert main(command) == 0
+    assert "finished earlier, so it is skipped." in capsys.readouterr().err
+    torch.testing.assert_close(weights(), unbroken, rtol=1e-4, atol=2e-5)
