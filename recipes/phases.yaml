@@ -75,7 +75,7 @@ phases:
       init_args:
         optimizer:
           class_path: torch.optim.SGD
-          init_args: {lr: 0.01, momentum: 0.9}
+          init_args: {lr: 0.001, momentum: 0.9}
     trainer: {max_steps: 50}
 
   - name: test

@@ -14,6 +14,14 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA GPU")
 
 
+@pytest.fixture(autouse=True)
+def _forget_seeds():
+    """`seed_everything` leaves them in the environment, where they would reach a later test's loader workers."""
+    yield
+    for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):
+        os.environ.pop(name, None)
+
+
 @pytest.fixture(scope="session")
 def shared():
     """The folder of reference data that lies beside the checkout."""

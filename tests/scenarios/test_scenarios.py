@@ -20,7 +20,7 @@ def test_scenario_01_it_trains_with_no_compiler_and_builds_nothing(tmp_path):
         os.environ.update(dict.fromkeys(["PATH", "HOME", "TMPDIR", "XDG_CACHE_HOME"], {str(tmp_path)!r}))
         for name in ("CC", "CXX", "CUDA_HOME"):
             os.environ.pop(name, None)
-        import lightning.pytorch
+        import h5py, lightning.pytorch  # h5py's import has `platform` run `uname`.
         started = []
         events = {{"subprocess.Popen", "os.system", "os.exec", "os.posix_spawn"}}
         sys.addaudithook(lambda event, details: event in events and started.append(str(details[:2])))
