@@ -47,8 +47,6 @@ def workspace(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     # The command extends the path, and seeding sets these variables.
     monkeypatch.setattr(sys, "path", sys.path.copy())
-    monkeypatch.setenv("PL_GLOBAL_SEED", "0")
-    monkeypatch.setenv("PL_SEED_WORKERS", "0")
     yield tmp_path
     sys.modules.pop("my_models", None)
 
