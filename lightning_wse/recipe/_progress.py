@@ -29,7 +29,7 @@ def first_to_run(phases: Sequence[Phase], settings: Sequence[Flat], record: Reco
 
 
 def skip(phase: Phase, changed: Sequence[str]) -> None:
-    note = f", although {listed(changed)} changed since" if changed else ""
+    note = f", although {listed(phase, changed)} changed since" if changed else ""
     phase.notify(f"finished earlier, so it is skipped{note}.")
 
 
@@ -44,5 +44,6 @@ def refuse_edit(phase: Phase, edits: Sequence[str], before: Flat, now: Flat, rec
         )
 
 
-def listed(keys: Sequence[str]) -> str:
-    return ", ".join(keys[:3]) + (f" and {len(keys) - 3} more" if len(keys) > 3 else "")
+def listed(phase: Phase, keys: Sequence[str]) -> str:
+    """As the user's file spells them."""
+    return ", ".join(phase.spell(f"{key}: ").removesuffix(": ") for key in keys[:3]) + (f" and {len(keys) - 3} more" if len(keys) > 3 else "")

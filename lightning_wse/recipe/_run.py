@@ -116,7 +116,7 @@ class Run:
                     changed = changed_keys(earlier.settings, settings)
                     if edits := [key for key in changed if not is_circumstance(key) and not is_limit(key)]:
                         phase.notify(
-                            f"{_progress.listed(edits)} changed since this phase began. It resumes all the same, with "
+                            f"{_progress.listed(phase, edits)} changed since this phase began. It resumes all the same, with "
                             "the checkpoint's optimizer and schedule."
                         )
                     return dataclasses.replace(earlier, settings=settings, finished=False), path

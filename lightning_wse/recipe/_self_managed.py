@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from lightning.pytorch import Trainer
 
-from lightning_wse.recipe import _progress
+from lightning_wse.recipe import _self_managed_progress as progress
 from lightning_wse.recipe._backend import Backend, Boundaries, lock
 from lightning_wse.recipe._check import Outline, freeze
 from lightning_wse.recipe._phase import Phase, notify
@@ -22,13 +22,10 @@ from lightning_wse.recipe._self_managed_check import (
     module_of,
     without_effect,
 )
-from lightning_wse.recipe._settings import changed_keys, digest, flat_settings, is_circumstance
+from lightning_wse.recipe._settings import Flat
 from lightning_wse.recipe._weights import Heir
 from lightning_wse.trainer import ModelZooModule
 from lightning_wse.trainer._phase import PhaseContext
-
-# A rerun with another value of one of these is a new phase, and not the old one going on.
-_DEFINING = ("model", "optimizer", "schedulers", "seed")
 
 
 class SelfManagedRun:
@@ -55,12 +52,13 @@ class SelfManagedRun:
         for outline in self._outlines:
             named = (*ckpt_paths, self._named_checkpoint(outline) if command == "validate" else None, None)
             check_files([outline], named[:1])
-        for phase in (each.phase for each in self._outlines):
+        for outline in self._outlines:
+            phase = outline.phase
             with phase.placing_errors():
                 trainer = self._backend.next_trainer(phase)
                 module = cast(ModelZooModule, phase.builder.build_model(trainer))
-                own = [phase.own["ckpt_path"]] if "ckpt_path" in phase.own else []
-                module._begin_phase(self._context(phase, command=command), ckpt_paths or own)
+                own = phase.own.get("ckpt_path") or (_last_of_several(outline) if command == "validate" else None)
+                module._begin_phase(self._context(phase, command=command), ckpt_paths or [own] * bool(own))
                 phase.builder.call(trainer, module, phase.builder.build_data(), ckpt_path=None)
                 module._end_phase()
                 del module, trainer
@@ -74,15 +72,16 @@ class SelfManagedRun:
         with contextlib.ExitStack() as stack:
             lock(stack, records if writes else (), only_existing=True)
             self._records = [records[folder].read() for folder in folders]
-            start = self._first_to_run()
+            settings = [self._settings(each) for each in self._outlines]
+            start, restart = progress.first_to_run(self._outlines, settings, self._records)
             remaining = self._outlines[start:]
             # An interrupted phase may no longer need what it started from, and says so itself if it does.
-            named = [None if self._restarts(each, start) else self._named_checkpoint(each) for each in remaining]
+            named = [None if restart and each is remaining[0] else self._named_checkpoint(each) for each in remaining]
             check_files(remaining, named)
             lock(stack, records if writes else ())
             for outline in remaining:
                 with outline.phase.placing_errors():
-                    self._run_phase(outline, restart=self._restarts(outline, start))
+                    self._run_phase(outline, restart=restart and outline is remaining[0])
 
     def _given_checkpoint(self, phase: Phase) -> str | None:
         return phase.own.get("ckpt_path") or (None if phase.index else self._recipe.ckpt_path)
@@ -90,51 +89,17 @@ class SelfManagedRun:
     def _named_checkpoint(self, outline: Outline) -> str | None:
         return self._given_checkpoint(outline.phase) or module_of(outline)._named_checkpoint
 
-    def _settings(self, outline: Outline) -> dict[str, str]:
-        settings = flat_settings(outline.phase, self._named_checkpoint(outline))
-        return {key: value for key, value in settings.items() if not key.startswith("model.init_args.ckpt_path")}
-
-    def _earlier_entry(self, index: int) -> Entry | None:
-        """A rerun need not repeat the checkpoint that it started from, but another one makes it a new run."""
-        entry = self._records[index].entries.get(index) if index < len(self._records) else None
-        if entry is None or entry.identity.partition("-")[0] != self._lineage(index):
-            return None
-        changed = changed_keys(entry.settings, self._settings(self._outlines[index]))
-        return None if any(map(_is_defining, changed)) else entry
-
-    def _lineage(self, index: int) -> str:
-        """A phase that follows a new one is new too."""
-        before = self._records[index - 1].entries.get(index - 1) if index else None
-        return digest(before and before.identity)
-
-    def _restarts(self, outline: Outline, start: int) -> bool:
-        return outline.phase.index == start and self._earlier_entry(start) is not None
-
-    def _first_to_run(self) -> int:
-        for index, outline in enumerate(self._outlines):
-            phase, entry, record = outline.phase, self._earlier_entry(index), self._records[index]
-            if entry is None or not entry.finished:
-                return index
-            now = self._settings(outline)
-            changed = changed_keys(entry.settings, now)
-            edits = [key for key in changed if not is_circumstance(key)]
-            kept = entry.checkpoint is not None and os.path.isfile(record.resolved(entry.checkpoint))
-            if (edits or not kept) and self._earlier_entry(index + 1) is None:
-                return index
-            if edits:
-                _progress.refuse_edit(phase, edits, entry.settings, now, record)
-            _progress.skip(phase, changed)
-        return len(self._outlines)
+    def _settings(self, outline: Outline) -> Flat:
+        return progress.settings_of(outline, self._named_checkpoint(outline))
 
     def _run_phase(self, outline: Outline, *, restart: bool) -> None:
         phase, count = outline.phase, len(self._outlines)
         index, record = phase.index, self._records[phase.index]
         if count > 1:
             notify(f"{phase.label} of {count}: {phase.command}")
-        entry = Entry(f"{self._lineage(index)}-{uuid.uuid4().hex}", self._settings(outline))
+        entry = Entry(f"{progress.lineage(self._records, index)}-{uuid.uuid4().hex}", self._settings(outline))
         if restart:
-            earlier = record.entries[index]
-            entry = Entry(earlier.identity, entry.settings | {"ckpt_path": earlier.settings["ckpt_path"]})
+            entry = progress.resumed(record.entries[index], entry.settings)
         context = self._context(phase, command=phase.command, restart=restart, must_save=count > 1)
         weights = {}
         if follows(self._outlines, index) and (path := record.entries[index - 1].checkpoint):
@@ -165,8 +130,10 @@ class SelfManagedRun:
         return cast(ModelZooModule, module)
 
 
-def _is_defining(key: str) -> bool:
-    section, _, argument, *_ = [*key.split("."), "", ""]
-    if section == "data":
-        return argument not in ("val", "test", "predict") and not is_circumstance(key)
-    return key == "ckpt_path" or (section == "model" and argument in _DEFINING)
+def _last_of_several(outline: Outline) -> str | None:
+    """The highest step is not the newest checkpoint if a later phase counted from 0."""
+    record = Record(outline.folder, writes=False).read()
+    if len(record.entries) < 2 or not module_of(outline)._autoloads:
+        return None
+    path = record.entries[max(record.entries)].checkpoint
+    return record.resolved(path) if path and os.path.isfile(record.resolved(path)) else None

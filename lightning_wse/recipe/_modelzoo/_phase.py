@@ -102,7 +102,7 @@ class Phase:
         for key, base in (("callbacks", pl.Callback), ("loggers", pl.loggers.Logger)):
             path = f"trainer.init.{key}"
             for name, arguments in (_components.named(each, path) for each in listed(self._init.get(key))):
-                if name.lower() in _HARNESSES and self._runs and arguments is not None:
+                if name.lower() in _HARNESSES and self._runs and self.command != "validate" and arguments is not None:
                     raise UsageError(f"{path}.{name}: this release cannot run the evaluation harnesses. Leave it out.")
                 if name.lower() in (*_WITHOUT_EFFECT, *_HARNESSES):
                     self.notices += [name] * (arguments is not None)

@@ -1,5 +1,6 @@
 """Reads and edits the mappings of a Model Zoo file. A ``path`` is a dotted key, for messages."""
 
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -10,6 +11,7 @@ from lightning_wse.recipe._messages import nearest
 from lightning_wse.recipe._parser import RecipeParser
 
 Section = dict[str, Any]
+_COUNT = re.compile(r"(^|_)(steps|iters|samples|epochs|size|frequency)$")
 
 
 def section(value: Any, path: str, keys: Collection[str] | None = None) -> Section:
@@ -19,7 +21,12 @@ def section(value: Any, path: str, keys: Collection[str] | None = None) -> Secti
     for key in value or ():
         if not isinstance(key, str) or (keys is not None and key not in keys):
             raise UsageError(f"{path}{'.' * bool(path)}{key}: unknown key.{nearest(str(key), keys or ())}")
-    return dict(value or {})
+    return {key: _whole(each) if _COUNT.search(key) else each for key, each in (value or {}).items()}
+
+
+def _whole(value: Any) -> Any:
+    """`1e3` is a float to YAML. 1.0 stays one, since `eval_frequency` reads it as the whole fit."""
+    return int(value) if isinstance(value, float) and value > 1 and value.is_integer() else value
 
 
 def required(given: Section, key: str, path: str) -> Any:
