@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import fnmatch
+import traceback
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -144,7 +145,19 @@ def _without_weights(
         # Anything but a refusal may be for want of the data or the weights. The run itself will show.
         if isinstance(error, UsageError) and not is_about_meta(error):
             raise
+        if _is_optimizers_refusal(error) and not is_overridden("setup", model):
+            raise UsageError(f"model: configure_optimizers: {error}") from error
+        if phase.index and not is_about_meta(error):
+            phase.notify(f"model: its `configure_optimizers` cannot run yet ({error!r:.200}), so it is not checked.")
         return model, None
+
+
+def _is_optimizers_refusal(error: Exception) -> bool:
+    """A scheduler's may come from a length that is only guessed here."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    module = frame.f_globals.get("__name__", "")
+    is_refusal = isinstance(error, ValueError) and not is_about_meta(error)
+    return is_refusal and module.startswith("torch.optim") and "lr_scheduler" not in module
 
 
 @contextlib.contextmanager
@@ -207,8 +220,22 @@ def check_together(outlines: Sequence[Outline], *, on_this_machine: bool) -> Non
                 _check_backend(each.trainer, first.trainer)
             follows = trained is not None and "model" in phase.carry and "ckpt_path" not in phase.own
             if trained and follows and each.is_complete and trained.is_complete and not phase.keeps_own_checkpoints:
-                compare_weights(phase, trained.shapes, each.shapes, trained.phase.label)
+                # Such as the same model inside a LoRA wrapper, which renames every weight.
+                relies = type(each.model) is type(trained.model) and not all(
+                    weight.requires_grad for weight in each.model.parameters()
+                )
+                compare_weights(phase, trained.shapes, each.shapes, trained.phase.label, needs_some=relies)
+            if trained and "global_step" in phase.carry and phase.command == "fit" and "ckpt_path" not in phase.own:
+                _check_steps_left(each, trained)
         trained = each if phase.command == "fit" else trained
+
+
+def _check_steps_left(now: Outline, before: Outline) -> None:
+    if 0 <= now.trainer.max_steps <= before.trainer.max_steps:
+        now.phase.notify(
+            f"trainer.max_steps: it is {now.trainer.max_steps}, and the carried global_step may already be "
+            f"{before.trainer.max_steps}, so this phase may train nothing. Count from the start of the run."
+        )
 
 
 def _check_backend(trainer: Trainer, first: Trainer) -> None:
@@ -226,10 +253,16 @@ def _check_backend(trainer: Trainer, first: Trainer) -> None:
         )
 
 
-def compare_weights(phase: Phase, before: dict[str, torch.Size], now: dict[str, torch.Size], source: str) -> None:
+def compare_weights(
+    phase: Phase, before: dict[str, torch.Size], now: dict[str, torch.Size], source: str, *, needs_some: bool = False
+) -> None:
     reshaped = [name for name in now if before.get(name, now[name]) != now[name]]
     new, dropped = [name for name in now if name not in before], [name for name in before if name not in now]
-    if now and len(reshaped) + len(new) == len(now) and ("carry" in phase.own or "ckpt_path" in phase.own):
+    if (
+        now
+        and len(reshaped) + len(new) == len(now)
+        and (needs_some or "carry" in phase.own or "ckpt_path" in phase.own)
+    ):
         raise UsageError(
             f"carry: no weight of {source} has the name and shape of one here. They are like {_some(list(before))}, "
             f"and these like {_some(list(now))}. To start afresh, leave `model` out of `carry`."

@@ -35,9 +35,14 @@ def read_checkpoint(path: str, weights_only: bool | None) -> dict[str, Any]:
 
 
 class Handover:
-    """Starts one phase from ``checkpoint``, of which it keeps only what the phase carries."""
+    """Starts one phase from ``checkpoint``, of which it keeps only what the phase carries.
 
-    def __init__(self, outline: Outline, checkpoint: dict[str, Any], *, from_file: bool, resuming: bool) -> None:
+    ``is_own_kind`` says whether the module may expect its own entries there.
+    """
+
+    def __init__(
+        self, outline: Outline, checkpoint: dict[str, Any], *, from_file: bool, resuming: bool, is_own_kind: bool
+    ) -> None:
         self._phase = phase = outline.phase
         self._from_file = from_file
         self._resuming = resuming
@@ -51,6 +56,7 @@ class Handover:
         saved = checkpoint.get("optimizer_states", []) if "optimizer" in self._carry else []
         self._states = _optimizer_state.by_slot(self._entry.get("optimizers", []), saved)
         self._undescribed = [] if "optimizers" in self._entry else saved
+        self._tells_module = is_own_kind and bool(self._weights) and not resuming
         if outline.is_complete:
             self._drop_what_cannot_fit(outline)
         self._same_seed = self._entry.get("seed") == phase.builder.config.seed_everything and bool(self._weights)
@@ -86,6 +92,8 @@ class Handover:
         def before_setup(trainer: Trainer) -> None:
             if not self._resuming:
                 self._heir.fill(model)
+            if self._tells_module:
+                model.on_load_checkpoint(self._rest | {"state_dict": model.state_dict()})
             self._heir.release()
             freeze(model, self._phase.own.get("freeze", ()))
             state = self._rest.get(type(trainer.datamodule).__qualname__)  # type: ignore[attr-defined]
@@ -108,8 +116,12 @@ class Handover:
                 same_ranks = len(places) == trainer.world_size
                 place = copy.deepcopy(places[trainer.global_rank if same_ranks else 0])
                 options = {"states": reads_on and same_samples, "within_pass": reads_on and same_data and same_ranks}
-                stack.enter_context(loops.continuing(trainer, place, random=self._same_seed and same_ranks, **options))
+                random, tell = self._same_seed and same_ranks, self._tell_of_new_pass if reads_on else lambda _: None
+                stack.enter_context(loops.continuing(trainer, place, tell, random=random, **options))
             yield
+
+    def _tell_of_new_pass(self, reason: str) -> None:
+        self._phase.notify(f"data: the last pass was not finished, and this phase begins a new one, since {reason}.")
 
     @functools.cached_property
     def _digests(self) -> list[str]:

@@ -89,6 +89,20 @@ def replacing_classes(override: Any, base: Any) -> Any:
     return {key: replacing_classes(value, _child(base, str(key))) for key, value in override.items()}
 
 
+def merging_mappings(override: Any, bases: list[Any], path: str = "") -> Any:
+    """``override``, with the keys that a plain mapping has in the last of ``bases``. LightningCLI replaces it whole."""
+    bases = [base for base in bases if isinstance(base, dict)]
+    if not isinstance(override, dict) or not bases or "prior_init_args" in override:
+        return override
+    merged = {
+        key: merging_mappings(value, [_child(base, str(key)) for base in bases], f"{path}.{key}")
+        for key, value in override.items()
+    }
+    is_argument = path.count(".") > 1 and not path.endswith(".init_args")
+    is_class = any("class_path" in each or "init_args" in each for each in (override, *bases))
+    return bases[-1] | merged if is_argument and not is_class else merged
+
+
 def _child(base: Any, key: str) -> Any:
     """`init_args` may be left out on either side, and a key may be a dotted path."""
     for name in key.split("."):

@@ -46,4 +46,6 @@ def refuse_edit(phase: Phase, edits: Sequence[str], before: Flat, now: Flat, rec
 
 def listed(phase: Phase, keys: Sequence[str]) -> str:
     """As the user's file spells them."""
-    return ", ".join(phase.spell(f"{key}: ").removesuffix(": ") for key in keys[:3]) + (f" and {len(keys) - 3} more" if len(keys) > 3 else "")
+    return ", ".join(phase.spell(f"{key}: ").removesuffix(": ") for key in keys[:3]) + (
+        f" and {len(keys) - 3} more" if len(keys) > 3 else ""
+    )

@@ -13,7 +13,15 @@ from lightning_wse.recipe._errors import UsageError, placed
 from lightning_wse.recipe._limits import MAX_PHASES
 from lightning_wse.recipe._messages import nearest
 from lightning_wse.recipe._parser import Layer
-from lightning_wse.recipe._phase import OWN_KEYS, Phase, check_own_keys, label_of, notify, replacing_classes
+from lightning_wse.recipe._phase import (
+    OWN_KEYS,
+    Phase,
+    check_own_keys,
+    label_of,
+    merging_mappings,
+    notify,
+    replacing_classes,
+)
 
 _PRINT_FLAGS = ("skip_default", "skip_unset")
 
@@ -130,7 +138,7 @@ class Recipe:
             return [Layer(override, path), *layers[self._holder + 1 :]]
         for layer in layers:
             override = replacing_classes(override, layer.settings)
-        return [*layers, Layer(override, path)]
+        return [*layers, Layer(merging_mappings(override, [each.settings for each in layers]), path)]
 
     def dump(self) -> str:
         """The recipe with every setting filled in. It runs again, and each of its phases is complete."""

@@ -88,7 +88,7 @@ class Run:
             else:
                 raise ValueError(f"there is no checkpoint at {path}.")
 
-    def _handover(self, outline: Outline, resuming: bool) -> Handover:
+    def _handover(self, outline: Outline, resume: str | None) -> Handover:
         phase, last_fit = outline.phase, self._last_fit(outline.phase)
         path, checkpoint = self._named_checkpoint(phase), self._in_memory
         # A phase that only evaluates leaves it for the next.
@@ -104,8 +104,17 @@ class Run:
         if not phase.carry:
             path, checkpoint = None, None
         elif path is not None:
+            # A user who is short of space may have deleted what an interrupted phase began with.
+            path = resume if resume and "://" not in path and not os.path.exists(path) else path
             checkpoint = read_checkpoint(path, phase.builder.config.weights_only)
-        return Handover(outline, checkpoint or {}, from_file=path is not None, resuming=resuming)
+        same_class = last_fit is not None and last_fit.builder.module_class is phase.builder.module_class
+        return Handover(
+            outline,
+            checkpoint or {},
+            from_file=path is not None,
+            resuming=resume is not None,
+            is_own_kind=same_class or self._named_checkpoint(phase) is not None,
+        )
 
     def _entry(self, phase: Phase) -> tuple[Entry, str | None]:
         """The phase's entry as it starts, and the checkpoint of its own that it resumes from."""
@@ -116,8 +125,9 @@ class Run:
                     changed = changed_keys(earlier.settings, settings)
                     if edits := [key for key in changed if not is_circumstance(key) and not is_limit(key)]:
                         phase.notify(
-                            f"{_progress.listed(phase, edits)} changed since this phase began. It resumes all the same, with "
-                            "the checkpoint's optimizer and schedule."
+                            f"{_progress.listed(phase, edits)} changed since this phase began. It resumes all the "
+                            "same, with the checkpoint's optimizer and schedule. To start it again, delete its "
+                            f"checkpoints, such as {path}."
                         )
                     return dataclasses.replace(earlier, settings=settings, finished=False), path
             if earlier.finished:
@@ -128,7 +138,7 @@ class Run:
         phase, record = outline.phase, self._record
         entry, resume = self._entry(phase)
         notify(f"{phase.label} of {len(self._phases)}: {phase.command}" + (f", from {resume}" if resume else ""))
-        handover = self._handover(outline, resuming=resume is not None)
+        handover = self._handover(outline, resume)
         log = OneLog(record.log_versions, restart=phase.index in record.entries)
         boundaries = Boundaries((phase.index, resume is None), lambda _: record.put(phase.index, entry))
         marks = _Marks(handover, entry.identity)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -32,7 +33,11 @@ _CIRCUMSTANCES = _WORKERS | {
     "verbose",
     "weights_only",
 }
-_BATCHING = _WORKERS | {"batch_size", "micro_batch_size", "drop_last", "val", "test", "predict"}
+_BATCHING = _WORKERS | {"batch_size", "micro_batch_size", "drop_last"}
+# A size or share of another split also decides what is left for training.
+_OTHER_SPLIT = re.compile(
+    r"(^|\.)((val|test|predict)(\.|$)|(val|test|predict|eval)_(batch_size|num_workers|files?|path|dir)\b)"
+)
 
 
 def digest(value: Any) -> str:
@@ -57,11 +62,9 @@ def data_digests(settings: dict[str, Any]) -> list[str]:
     """Of the training samples, however they are batched, and of the training batches."""
     section = settings.get("data") or settings["model"]
     # An argument that a later release adds is unset, and must not make this other data.
-    leaves = [pair for pair in _leaves(section, "") if pair[1] != "null"]
-    return [
-        digest([pair for pair in leaves if not ignored & set(pair[0].split("."))])
-        for ignored in (_BATCHING, {"val", "test", "predict"})
-    ]
+    leaves = [pair for pair in _leaves(section, "") if pair[1] != "null" and not _OTHER_SPLIT.search(pair[0])]
+    samples = [pair for pair in leaves if not _BATCHING & set(pair[0].split("."))]
+    return [digest(samples), digest(leaves)]
 
 
 def changed_keys(before: Flat, now: Flat) -> list[str]:

@@ -68,6 +68,27 @@ class ProjectingNet(Net):
         self.scale = torch.rand(self.hparams.width)
 
 
+class TunedNet(Net):
+    """It has options, an optimizer and a checkpoint entry of its own, and can wrap its layers as LoRA does."""
+
+    def __init__(self, options: dict | None = None, rate: float = 0.1, wrapped: bool = False):
+        super().__init__()
+        self.save_hyperparameters()
+        self.rate, self.generation = rate, 0
+        if wrapped:
+            self.inner = nn.ModuleDict({name: self._modules.pop(name) for name in list(self._modules)})
+            self.inner.stem.requires_grad_(False)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=self.rate)
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["generation"] = self.generation + 1
+
+    def on_load_checkpoint(self, checkpoint):
+        self.generation = self.hparams.generation = checkpoint["generation"]
+
+
 class Points(L.LightningDataModule):
     def __init__(self, batch_size: int = 4, shift: float = 0.0):
         super().__init__()

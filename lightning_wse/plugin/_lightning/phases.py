@@ -3,10 +3,11 @@
 import contextlib
 import csv
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import lightning.pytorch as pl
+from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch.core.optimizer import _init_optimizers_and_lr_schedulers
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.loggers.csv_logs import ExperimentWriter
@@ -103,6 +104,9 @@ def place_at_end(trainer: "pl.Trainer") -> Place:
     loaders = [] if combined is None else combined.flattened
     states = [each.state_dict() if hasattr(each, "state_dict") else None for each in loaders]
     place: Place = {"random": random_states(trainer), "loaders": [{"state": each} for each in states], "pass": None}
+    batches = trainer.fit_loop.epoch_loop.batch_progress
+    is_within = not batches.is_last_batch and batches.current.ready < trainer.num_training_batches
+    place["within"] = batches.current.ready * is_within
     if end is not None:
         feed, progress = end["train"], end["batch_progress"]
         # Lightning reads one batch ahead from a loader with no length.
@@ -122,10 +126,13 @@ def place_at_end(trainer: "pl.Trainer") -> Place:
 
 
 @contextlib.contextmanager
-def continuing(trainer: "pl.Trainer", place: Place, *, random: bool, states: bool, within_pass: bool) -> Iterator[None]:
+def continuing(
+    trainer: "pl.Trainer", place: Place, tell: Callable[[str], None], *, random: bool, states: bool, within_pass: bool
+) -> Iterator[None]:
     """Around a fit that starts at ``place``.
 
     Args:
+        tell: Hears why, if an unfinished pass is given up.
         states: Whether loaders with `load_state_dict` get their state.
         within_pass: Whether the others finish the pass that they were in, as the first epoch.
     """
@@ -137,7 +144,7 @@ def continuing(trainer: "pl.Trainer", place: Place, *, random: bool, states: boo
         type(loop)._load_combined_loader_states(loop)
         if done is not None:
             return
-        done = _seek(trainer, place, states, within_pass)
+        done = _seek(trainer, place, tell, states, within_pass)
         if random:
             restore_random_states(trainer, place["random"])
 
@@ -154,23 +161,35 @@ def continuing(trainer: "pl.Trainer", place: Place, *, random: bool, states: boo
         yield
 
 
-def _seek(trainer: "pl.Trainer", place: Place, states: bool, within_pass: bool) -> int:
+def _seek(trainer: "pl.Trainer", place: Place, tell: Callable[[str], None], states: bool, within_pass: bool) -> int:
     recorder, combined, saved = _recorder(trainer), trainer.fit_loop._combined_loader, place["pass"]
     assert combined is not None
-    loaders = combined.flattened
+    loaders, within = combined.flattened, place.get("within", 0)
     if len(loaders) != len(place["loaders"]):
-        return 0
+        states = within_pass = False
     stateful = [hasattr(each, "load_state_dict") for each in loaders]
+    length = max(sized_len(each) or 0 for each in loaders)
+    limit = trainer.limit_train_batches
+    if isinstance(limit, float):
+        limit = int(limit * length) if limit < 1 else float("inf")
+    cut_short = within and length and _ends_by_epochs(trainer, min(length, limit), within)
     if recorder and saved and within_pass and not all(stateful) and recorder.train.shape() == saved["shape"]:
         recorder.train._restore_generators(saved["generators"])
-        limit = trainer.limit_train_batches
-        if isinstance(limit, float):
-            limit = int(limit * max(length or 0 for length, *_ in saved["shape"])) if limit < 1 else float("inf")
-        if saved["marks"] and saved["batches"] < limit:
+        if saved["marks"] and saved["batches"] < limit and not cut_short:
             for position, mark in zip(recorder.train.positions, saved["marks"], strict=True):
                 position.seek(mark)
             return int(saved["batches"])
-    for loader, has_state, earlier in zip(loaders, stateful, place["loaders"], strict=True):
+    states = states and not cut_short
+    for loader, has_state, earlier in zip(loaders, stateful, place["loaders"], strict=False):
         if states and has_state and earlier["state"] is not None:
             loader.load_state_dict(earlier["state"])
+    if within and not (states and all(stateful)):
+        unfollowed = within_pass and not (recorder and saved)
+        other = "only `strategy: wse` follows an ordinary loader" if unfollowed else "the data or its batches differ"
+        tell("max_epochs counts whole passes" if cut_short else other)
     return 0
+
+
+def _ends_by_epochs(trainer: "pl.Trainer", length: float, used: int) -> bool:
+    epochs, steps = trainer.max_epochs or -1, trainer.max_steps
+    return epochs > 0 and (steps < 0 or steps * trainer.accumulate_grad_batches > epochs * length - used)
