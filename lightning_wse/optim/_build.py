@@ -25,6 +25,8 @@ def build_schedulers(optimizer: Optimizer, schedulers: Given | Iterable[Given | 
     for index, each in enumerate(built):
         if not isinstance(each, TorchScheduler):
             raise ValueError(f"schedulers[{index}] must be a scheduler or a function that returns one, not {each!r}.")
+        if isinstance(each, ReduceLROnPlateau):
+            raise ValueError(f"schedulers[{index}]: ReduceLROnPlateau needs a metric, and schedulers here get none.")
         if each.optimizer is not optimizer:
             raise ValueError(f"schedulers[{index}], a {type(each).__name__}, was built on another optimizer.")
     _check_overlaps(built, optimizer.param_groups)

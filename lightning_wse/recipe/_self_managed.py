@@ -58,7 +58,7 @@ class SelfManagedRun:
                 trainer = self._backend.next_trainer(phase)
                 module = cast(ModelZooModule, phase.builder.build_model(trainer))
                 own = phase.own.get("ckpt_path") or (_last_of_several(outline) if command == "validate" else None)
-                module._begin_phase(self._context(phase, command=command), ckpt_paths or [own] * bool(own))
+                module._begin_phase(self._context(phase, command=command), ckpt_paths or ([own] if own else []))
                 phase.builder.call(trainer, module, phase.builder.build_data(), ckpt_path=None)
                 module._end_phase()
                 del module, trainer

@@ -146,15 +146,22 @@ class Backend:
         return trainer
 
 
-def backend(backend_type: str, cluster_config: ClusterConfig | None = None, **settings: Any) -> Backend:
+def backend(
+    backend_type: str, cluster_config: ClusterConfig | dict[str, Any] | None = None, **settings: Any
+) -> Backend:
     """The process's backend, to pass to each Trainer. While it is in use, asking again gives the same one.
 
     Args:
         backend_type: "CSX" streams the weights, on this machine. "CPU" and "GPU" are Lightning's ordinary strategies.
-        cluster_config: The cluster being modelled.
+        cluster_config: The cluster being modelled, or its arguments.
         settings: The other keys of a Model Zoo file's `backend` and, for "CSX", `memoryx`, `memoryx_dir` and
             `device_budget`, as `WSEStrategy` takes them.
     """
+    if isinstance(cluster_config, dict):
+        cluster_config = ClusterConfig(**cluster_config)
+    known = [field.name for field in dataclasses.fields(Settings)]
+    if unknown := sorted(settings.keys() - known):
+        raise TypeError(f"backend has no setting {unknown[0]!r}. It takes {', '.join(known)}.")
     if settings.get("memoryx_dir") is not None:
         settings["memoryx_dir"] = os.fspath(settings["memoryx_dir"])
     wanted = Settings(str(backend_type).upper(), cluster_config or ClusterConfig(), **settings)  # type: ignore[arg-type]

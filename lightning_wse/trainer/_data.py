@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -32,12 +32,23 @@ class Feed:
         return self._batches()
 
 
+class _Remade:
+    """A generator is spent after one pass, and its function makes another."""
+
+    def __init__(self, given: DataLoader) -> None:
+        self._given = given
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._given._create())
+
+
 class TrainingData:
     """A loader's batches without end, with the random state and the place in the data that go with them."""
 
     def __init__(self, given: Any, device: torch.device) -> None:
         self.loader = opened(given)
         self.length = sized_len(self.loader)
+        self.source = getattr(self.loader, "dataset", given)
         self._device = device
         self._position = Position(self.loader)
         self._passes = 0
@@ -51,7 +62,7 @@ class TrainingData:
         """The `dataloader` entry of a checkpoint: the loader's own state if it has one."""
         if self._position.stateful:
             return copy.deepcopy(self.loader.state_dict())
-        return {"wse_batches": self.length}
+        return {"wse_batches": self.length, "wse_samples": sized_len(getattr(self.loader, "dataset", None))}
 
     def place(self) -> Place:
         """This rank's part of a checkpoint."""
@@ -61,20 +72,23 @@ class TrainingData:
         followed = self._pass is not None and not self._position.stateful
         return plain({"random": random, "passes": self._passes, "mark": self._position.mark() if followed else None})
 
-    def seek(self, state: Any, place: Place) -> bool:
+    def seek(self, state: Any, place: Place, source: Any) -> bool:
         """Returns False if the state is that of other data, which then starts at its beginning."""
         if self._position.stateful:
             foreign = isinstance(state, dict) and "wse_batches" in state
             if foreign or (isinstance(self.loader, BatchLoader) and not self.loader._continues(state)):
                 return False
             self.loader.load_state_dict(copy.deepcopy(state))
-        elif state != self.state():
+        elif not self._looks_like(state) or not (source is None or source is self.source):
             return False
         elif place.get("mark"):
             self._passes = place["passes"] - 1
             self._position.seek(place["mark"])
             self._begin_pass()
         return True
+
+    def _looks_like(self, state: Any) -> bool:
+        return isinstance(state, dict) and "wse_batches" in state and self.state() | state == self.state()
 
     def restore_random(self, place: Place) -> None:
         self._position.generators.restore(place["random"])
@@ -125,6 +139,8 @@ def opened(given: Any) -> Any:
     """The real loader. Opening it checks its files."""
     loader = given.dataloader if isinstance(given, DataLoader) else given
     loader = loader.create_dataloader() if hasattr(loader, "create_dataloader") else loader
+    if isinstance(given, DataLoader) and isinstance(loader, Generator):
+        return _Remade(given)
     if not isinstance(loader, Iterable):
         raise TypeError(f"{given!r} is not a loader. Give a DataLoader, a data processor or any iterable of batches.")
     return loader

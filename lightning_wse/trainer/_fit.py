@@ -1,6 +1,7 @@
 """Model Zoo's hooks around training. To Lightning a fit is one epoch, which validates at the end of each segment."""
 
 import contextlib
+import dataclasses
 import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -89,11 +90,11 @@ class Fit:
         self._first_step = bookmark.fit["first_step"] if bookmark.fit else trainer.global_step
         loop.total_steps = self._total = loop._steps(self._first_step, data.length)
         self._segment_steps = loop._steps_in_segment(self._total) if self._validates else self._total
-        if bookmark.data is not None and not data.seek(bookmark.data, bookmark.place or {}):
+        if bookmark.data is not None and not data.seek(bookmark.data, bookmark.place or {}, bookmark.source):
             trainer.logger.info("The training data is new, so it starts at its beginning.")
         trainer._live_bookmark = self._bookmark
         self._scope.callback(self._leave_bookmark)
-        trainer.grad_accum._batches = 0
+        trainer.grad_accum._batches, trainer.grad_accum.grad_accum_steps = 0, loop.grad_accum_steps
         trainer.model.train()
         trainer.call("on_fit_start", self._train, self._validation, loop)
         if bookmark.place is not None:
@@ -110,12 +111,13 @@ class Fit:
             return self._step_began[1]
         assert self._data is not None
         fit = {"identity": self._identity, "first_step": self._first_step}
-        return Bookmark(self._data.state(), self._data.place(), fit)
+        return Bookmark(self._data.state(), self._data.place(), fit, self._data.source)
 
     def _leave_bookmark(self) -> None:
         last = self._bookmark()
         self._trainer._live_bookmark, self._trainer._batch = None, None
-        self._trainer._bookmark = Bookmark(last.data, last.place, None)
+        self._trainer._bookmark = dataclasses.replace(last, fit=None)
+        self._trainer._passed_over = self._trainer._newest()
 
     def feed(self) -> Feed:
         length = (self._total - self.steps_done) * self._loop.grad_accum_steps

@@ -35,6 +35,8 @@ class Bookmark:
     place: Place | None = None
     # The fit that was running: its phase's identity, if it had one, and its first step.
     fit: Mapping[str, Any] | None = None
+    # What was being read, if that was in this process.
+    source: Any = None
 
 
 class Saving(Steps):
@@ -50,6 +52,8 @@ class Saving(Steps):
         self._live_bookmark: Callable[[], Bookmark] | None = None
         # The file that was last written or loaded, and the step that it holds.
         self._file: tuple[Path, int] | None = None
+        # The newest checkpoint when this trainer last trained or was told to load another.
+        self._passed_over: Path | None = None
         self._configured: dict[str, Any] = {}
 
     @property
@@ -109,15 +113,16 @@ class Saving(Steps):
     def load_checkpoint(self, ckpt_path: str | os.PathLike | None = None) -> None:
         """Loads that checkpoint or, without a path, the newest one in `model_dir` if autoloading is on."""
         self._load(self._newest() if ckpt_path is None else ckpt_path)
+        self._passed_over = self._newest()
 
     def _newest(self) -> Path | None:
         autoloads = self._checkpoint.autoload_last_checkpoint
         return self._checkpoint.get_latest_checkpoint(self.model_dir) if autoloads else None
 
     def _autoloaded(self) -> Path | None:
-        """Nothing, if this trainer has gone on from the newest checkpoint or has written it."""
+        """Nothing, if this trainer has gone on from the newest checkpoint, has written it or has passed it over."""
         newest = self._newest()
-        return None if self._file and self._file[0] == newest else newest
+        return None if newest in (self._file and self._file[0], self._passed_over) else newest
 
     def _load(self, path: str | os.PathLike | None, *, restart: bool = False, held: State | None = None) -> None:
         """``held`` is the state that ``path`` holds, where the previous phase has left it in memory."""
@@ -135,7 +140,7 @@ class Saving(Steps):
                     callback.preprocess_checkpoint(self, state)
             self._on_host(lambda: self._apply(state, own, source, restart=restart))
             self.call("on_load_checkpoint", state)
-        self._file = Path(os.path.abspath(path)), self.global_step
+        self._file, self._passed_over = (Path(os.path.abspath(path)), self.global_step), None
 
     @contextlib.contextmanager
     def _reading(self, path: str, held: State | None) -> Iterator[State]:

@@ -4,7 +4,7 @@ import atexit
 import contextlib
 import os
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import EllipsisType
 from typing import Any
@@ -110,7 +110,11 @@ class Trainer(Saving):
         self._machinery = (self._logging, self._precision, self._grad_accum, self._loop, self._checkpoint)
         everything = _defaults.with_defaults(_as_list(callbacks), _defaults.CALLBACKS)
         for each in everything:
-            _checked("callbacks", each, pl.Callback)
+            if isinstance(_checked("callbacks", each, pl.Callback), pl.callbacks.Checkpoint):
+                raise ValueError(
+                    f"callbacks: {type(each).__name__} saves Lightning's checkpoints, which this Trainer cannot load. "
+                    "Use `checkpoint=Checkpoint(steps=...)`, and KeepNCheckpoints."
+                )
         self.callbacks = [each for each in everything if isinstance(each, Callback)]
         self._lightning_callbacks = [each for each in everything if not isinstance(each, Callback)]
         loggers = _defaults.with_defaults(_as_list(loggers), _defaults.LOGGERS)
@@ -308,8 +312,13 @@ def _as_list(value: Any) -> list[Any]:
 def _loaders(value: Any) -> list[Any]:
     """A list holds loaders, unless its items are batches."""
     items = _as_list(value)
-    is_batch = any(isinstance(each, (dict, tuple, torch.Tensor)) for each in items)
-    return [value] if is_batch else items
+    return [value] if any(map(_is_batch, items)) else items
+
+
+def _is_batch(item: Any) -> bool:
+    """torch collates a sample's parts into a list."""
+    is_collated = isinstance(item, list) and any(isinstance(each, torch.Tensor) for each in item)
+    return is_collated or isinstance(item, (Mapping, tuple, torch.Tensor))
 
 
 def _check_exists(ckpt_path: Source | EllipsisType) -> None:

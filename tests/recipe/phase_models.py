@@ -71,9 +71,8 @@ class ProjectingNet(Net):
 class TunedNet(Net):
     """It has options, an optimizer and a checkpoint entry of its own, and can wrap its layers as LoRA does."""
 
-    def __init__(self, options: dict | None = None, rate: float = 0.1, wrapped: bool = False):
-        super().__init__()
-        self.save_hyperparameters()
+    def __init__(self, options: dict | None = None, rate: float = 0.1, wrapped: bool = False, **sizes):
+        super().__init__(**sizes)
         self.rate, self.generation = rate, 0
         if wrapped:
             self.inner = nn.ModuleDict({name: self._modules.pop(name) for name in list(self._modules)})
