@@ -2,12 +2,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 STAMP := .venv/.installed
 
-.PHONY: quickstart test lint install
+.PHONY: quickstart test test-all lint install
 
 quickstart: install
 	$(BIN)/lightning-wse fit --config recipes/quickstart.yaml
 
 test: lint
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
+
+test-all: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: install

@@ -1,3 +1,4 @@
+import functools
 import os
 from pathlib import Path
 
@@ -30,3 +31,18 @@ def shared():
         absent = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
         absent(f"the reference data is not at {path}")
     return path
+
+
+@pytest.fixture(scope="session")
+def hub():
+    """`hub(name)` is that Hugging Face model's name, once it is known that the hub or its cache has it."""
+    from huggingface_hub import hf_hub_download
+
+    @functools.cache
+    def problem(name):
+        try:
+            hf_hub_download(name, "config.json")
+        except Exception as error:
+            return f"{name} cannot be fetched: {error!r:.200}"
+
+    return lambda name: pytest.skip(problem(name)) if problem(name) else name

@@ -115,7 +115,7 @@ class HugeTable(nn.Module):
         return F.linear(x[:, 0], self.table.weight).logsumexp(-1).mean() / 100 if self.tied else x.square().mean()
 
 
-@pytest.mark.parametrize("transfer", ["auto", "copy"])
+@pytest.mark.parametrize("transfer", ["auto", pytest.param("copy", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("tied", [False, True], ids=["alone", "tied"])
 def test_scenario_12_a_table_far_larger_than_the_budget_needs_no_tuning(tied, transfer):
     def run(path):
