@@ -1,8 +1,9 @@
 """Finding, checking and writing HDF5 token files."""
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
@@ -12,6 +13,9 @@ from lightning_wse._atomic import atomic_write
 # Marks the files that this package writes. Model Zoo's own have no version.
 VERSION_ATTRIBUTE = "lightning_wse_format"
 FORMAT_VERSION = 1
+PARAMS = "data_params.json"
+# Where preprocessing works, inside its output folder, and its marker there while it moves the files out.
+UNFINISHED, PUBLISHING = ".unfinished", "publishing"
 
 _LAYOUTS = "integers of shape [samples, 3 or 5, length] (sample layout) or [tokens] (corpus layout)"
 
@@ -23,7 +27,7 @@ class TokenFile(NamedTuple):
 
 def scan(folders: Sequence[Path], sort_files: bool, key: str) -> list[TokenFile]:
     """Every `*.h5` directly inside the folders, checked to be readable and of one layout."""
-    paths = [path for folder in folders for path in _list(folder, key)]
+    paths = [path for folder in folders for path in list_files(folder, key)]
     files = [TokenFile(path, _read_shape(path)) for path in (sorted(paths, key=str) if sort_files else paths)]
     check_alike(files)
     return files
@@ -43,6 +47,16 @@ def unreadable(path: Path, error: OSError) -> OSError:
     return OSError(f"Cannot read {path} as HDF5: {error}. If it is damaged or cut short, copy or prepare it again.")
 
 
+def read_params(folder: Path) -> dict[str, Any]:
+    """Empty if the folder has none."""
+    path = folder / PARAMS
+    try:
+        params = json.loads(path.read_bytes()) if path.exists() else {}
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not JSON: {error}. Mend or remove it.") from None
+    return params if isinstance(params, dict) else {}
+
+
 def write_samples(path: Path, samples: np.ndarray) -> None:
     """Writes a sample-layout file, which appears whole or not at all."""
     with atomic_write(path) as stream, h5py.File(stream, "w") as file:
@@ -50,13 +64,15 @@ def write_samples(path: Path, samples: np.ndarray) -> None:
         file.attrs.update({"n_examples": len(samples), VERSION_ATTRIBUTE: FORMAT_VERSION})
 
 
-def _list(folder: Path, key: str) -> list[Path]:
+def list_files(folder: Path, key: str) -> list[Path]:
     if not folder.exists():
         raise FileNotFoundError(f"{key} {folder} does not exist. Point it at a folder of .h5 files.")
     if not folder.is_dir():
         raise NotADirectoryError(f"{key} {folder} is a file. Point it at the folder that holds the .h5 files.")
     entries = sorted(folder.iterdir())
     paths = [path for path in entries if path.suffix == ".h5" and not path.name.startswith(".")]
+    if (folder / UNFINISHED / PUBLISHING).exists() or (not paths and (folder / UNFINISHED).exists()):
+        raise FileNotFoundError(f"{key} {folder} is not complete. Let `preprocess` finish, or run it again to go on.")
     if not paths:
         found = ", ".join([path.name for path in entries[:5]] + ["..."] * (len(entries) > 5)) or "nothing"
         raise FileNotFoundError(

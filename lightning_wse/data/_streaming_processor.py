@@ -1,10 +1,9 @@
 """Model Zoo's streaming reader of tokenized HDF5 files, served by the map-style one."""
 
-import json
 import os
 
 from lightning_wse.data._dataset import ROWS
-from lightning_wse.data._files import TokenFile
+from lightning_wse.data._files import PARAMS, TokenFile, read_params
 from lightning_wse.data._processor import GptHDF5MapDataProcessor
 from lightning_wse.data._settings import Folders, check_at_least
 
@@ -67,14 +66,9 @@ class GptHDF5DataProcessor(GptHDF5MapDataProcessor):
         self._reads_features = isinstance(data_dir, (str, os.PathLike))
 
     def _row_order(self, file: TokenFile) -> list[int] | None:
-        path = file.path.parent / "data_params.json"
-        if not self._reads_features or len(file.shape) == 1 or not path.exists():
+        if not self._reads_features or len(file.shape) == 1:
             return None
-        try:
-            params = json.loads(path.read_bytes())
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"{path} is not JSON: {error}. Mend or remove it.") from None
-        features = params.get("features") if isinstance(params, dict) else None
+        path, features = file.path.parent / PARAMS, read_params(file.path.parent).get("features")
         if features is None:
             return None
         rows = ROWS[: file.shape[1]]

@@ -1,0 +1,118 @@
+"""`lightning-wse preprocess`: its flags, and how they go over a Model Zoo preprocessing file."""
+
+import argparse
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from lightning_wse.data._preprocess import _config
+from lightning_wse.data._preprocess._errors import needing_extra
+from lightning_wse.recipe import _yaml
+from lightning_wse.recipe._errors import UsageError, placed
+
+SUMMARY = "Turn raw text into token files. `preprocess inspect` shows them."
+_HOOK_KEYS = ("text", "prompt", "completion", "multi_turn", "chosen", "rejected", "context")
+# Each flag's key in the file, the name of its value (None for a switch), and its help.
+_FLAGS: dict[str, tuple[str, str | None, str]] = {
+    "--source": ("setup.data.source", "PATH", "A file or a folder of jsonl, text, parquet or FASTA. Or several."),
+    "--tokenizer": ("processing.huggingface_tokenizer", "NAME", "A Hugging Face name or folder."),
+    "-o --output_dir": ("setup.output_dir", "FOLDER", "By default ./output."),
+    "--max_seq_length": ("processing.max_seq_length", "N", "Tokens in a sample. By default 2048."),
+    "--read_hook": ("processing.read_hook", "NAME", "text, chat, prompt_completion_text, prompt_completion_chat, dpo, nlg, or module:function."),
+    "--mode": ("setup.mode", "MODE", "pretraining, finetuning, dpo, nlg or custom. By default the hook's."),
+    **{f"--{key}_key": (f"processing.read_hook_kwargs.{key}_key", "FIELD", "The records' field.") for key in _HOOK_KEYS},
+    "--use_vsl": ("dataset.use_vsl", None, "Pack whole documents or examples, and keep them apart in attention."),
+    "--shuffle": ("processing.shuffle", None, "Shuffle all samples."),
+    "--processes": ("setup.processes", "N", "By default one for each core."),
+    "--skip_bad_records": ("processing.skip_bad_records", None, "Count and list malformed records, and go on."),
+}
+
+
+def run(args: Sequence[str]) -> None:
+    if args[:1] == ["inspect"]:
+        return _inspect(args[1:])
+    options, rest = _parser().parse_known_args(args)
+    if options.file and options.config:
+        raise UsageError(f"{options.file} and {options.config} are two files of settings. Give one.")
+    path = options.file or options.config
+    if path and Path(path).suffix not in (".yaml", ".yml", ".json") and not options.config:
+        raise UsageError(f"{path}: expected a YAML file of settings. Raw data goes after --source.")
+    with placed(path or ""):
+        document = _yaml.read(path) if path else {}
+        for key, value in [*_flags(options), *_overrides(rest)]:
+            _put(document, key, value)
+        config = _config.Config(document)
+        with needing_extra():
+            from lightning_wse.data._preprocess._run import Run
+
+            folder = Path(config.setup.output_dir).expanduser()
+            job = Run(config, folder)
+    job.write(folder, job.fingerprint(by_content=False), overwrite=options.overwrite)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="lightning-wse preprocess",
+        description=SUMMARY,
+        epilog="Any key of the file is a flag too, as in --dataset.pack_sequences=false.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("file", nargs="?", metavar="FILE", help="A Model Zoo preprocessing file. Flags go over it.")
+    parser.add_argument("--config", metavar="FILE", help="The same.")
+    for names, (key, metavar, text) in _FLAGS.items():
+        kind: dict[str, Any] = {"metavar": metavar, "type": int if metavar == "N" else str, "nargs": "+" if metavar == "PATH" else None}
+        parser.add_argument(*names.split(), dest=key, help=text, **kind if metavar else {"action": "store_const", "const": True})
+    parser.add_argument("--overwrite", action="store_true", help="Replace a dataset in the output folder.")
+    return parser
+
+
+def _flags(options: argparse.Namespace) -> list[tuple[str, Any]]:
+    given = [(key, value) for key, *_ in _FLAGS.values() if (value := getattr(options, key)) is not None]
+    if getattr(options, "processing.huggingface_tokenizer"):
+        given += [("processing.custom_tokenizer", None), ("processing.tokenizer_params", None)]
+    return [(key, value[0] if isinstance(value, list) and len(value) == 1 else value) for key, value in given]
+
+
+def _overrides(args: list[str]) -> list[tuple[str, Any]]:
+    sections = {"setup": _config.Setup, "processing": _config.Processing, "dataset": _config.Dataset}
+    paths = {field.name: f"{name}.{field.name}" for name, kind in sections.items() for field in dataclasses.fields(kind)}
+    found = []
+    for arg in args:
+        key, has_value, value = arg.removeprefix("--").partition("=")
+        if not (arg.startswith("--") and has_value and (key in paths or key.partition(".")[0] in sections)):
+            hint = f" Write --{paths.get(key, 'SECTION.KEY')}=VALUE for a key of the file, or see --help."
+            raise UsageError(f"{arg}: unknown option.{hint}")
+        found.append((paths.get(key, key), _yaml.load_value(value)))
+    return found
+
+
+def _put(document: dict[str, Any], key: str, value: Any) -> None:
+    *parents, last = key.split(".")
+    for name in parents:
+        if document.get(name) is None:
+            document[name] = {}
+        if not isinstance(document := document[name], dict):
+            raise UsageError(f"{key}: {name} is {document!r:.60}, and has no keys.")
+    document[last] = value
+
+
+def _inspect(args: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(
+        prog="lightning-wse preprocess inspect",
+        description="Show samples with their tokens, labels, loss mask and document boundaries.",
+    )
+    parser.add_argument("folder", type=Path, metavar="FOLDER", help="What `preprocess` wrote.")
+    parser.add_argument("--samples", metavar="LIST", help="Such as 0-4,100. By default the first 2, or 20 for a page.")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="Write one self-contained page instead.")
+    parser.add_argument("--tokenizer", metavar="NAME", help="By default the one that made the data.")
+    options = parser.parse_args(args)
+    with needing_extra():
+        from lightning_wse.data._preprocess import _page, _samples, _terminal
+
+        view = _samples.read(options.folder, options.samples, 20 if options.html else 2, options.tokenizer)
+    if options.html:
+        _page.write(view, options.html)
+        print(f"Wrote {options.html}")
+    else:
+        print(_terminal.render(view))

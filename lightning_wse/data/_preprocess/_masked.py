@@ -1,0 +1,63 @@
+"""Documents for an encoder, with tokens masked."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from lightning_wse.data._preprocess import _packing
+from lightning_wse.data._preprocess._config import Config
+from lightning_wse.data._preprocess._mode import Example, Mode, Row
+from lightning_wse.data._preprocess._pretraining import document, long_enough
+from lightning_wse.data._preprocess._tokenizer import Tokenizer
+
+
+class Masked(Mode):
+    """Of the chosen tokens, 80% become the mask token, 10% a random one, and 10% stay."""
+
+    keys = ("training_objective", "use_vsl", "min_sequence_len", "mlm_fraction", "mlm_with_gather", "ignore_index")
+    needs_eos = False
+
+    def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
+        super().__init__(config, tokenizer)
+        self._mask = getattr(tokenizer.inner, "mask_token_id", None)
+        if self._mask is None or not tokenizer.size:
+            raise ValueError("dataset.training_objective: mlm needs a tokenizer with a mask token, as BERT's has.")
+        self._room = self.length - len(tokenizer.before) - len(tokenizer.after)
+        if self._room < 1:
+            raise ValueError(f"processing.max_seq_length: {self.length} holds only the special tokens. Raise it.")
+        self._is_ordinary = ~np.isin(np.arange(tokenizer.size), getattr(tokenizer.inner, "all_special_ids", []))
+        self._ordinary = np.flatnonzero(self._is_ordinary)
+        rows = ["input_ids", "attention_mask", *["attention_span", "position_ids"] * self.use_vsl]
+        labels = ["labels", *["masked_lm_positions", "masked_lm_mask"] * self.dataset.mlm_with_gather]
+        self.features = {"features": rows, "labels_features": labels}
+
+    def encode(self, example: Example) -> list[Any]:
+        tokenizer, ids = self.tokenizer, self.tokenizer.encode(document(example).text)
+        bodies = (ids[start : start + self._room] for start in range(0, len(ids), self._room))
+        pieces = [_packing.sequence([*tokenizer.before, *body, *tokenizer.after], 1) for body in bodies]
+        return long_enough(pieces, self.settings.min_sequence_len, example)
+
+    def rows(self, items: list[Any], rng: np.random.Generator) -> Iterator[Row]:
+        for group in _packing.longest_first(items, self.length) if self.use_vsl else self.groups(items):
+            tokens = np.concatenate(group, axis=1)
+            data, used = np.zeros((len(self.features["features"]), self.length), np.int32), tokens.shape[1]
+            data[0, used:], data[:2, :used] = self.tokenizer.pad, tokens
+            if self.use_vsl:
+                data[2:, :used] = _packing.spans([each.shape[1] for each in group])
+            candidates = np.flatnonzero(self._is_ordinary[tokens[0]])
+            count = min(len(candidates), max(1, round(len(candidates) * self.dataset.mlm_fraction)))
+            chosen, draws = np.sort(rng.choice(candidates, count, replace=False)), rng.random(count)
+            data[0, chosen[draws < 0.9]] = rng.choice(self._ordinary, (draws < 0.9).sum())
+            data[0, chosen[draws < 0.8]] = self._mask
+            yield {"data": data, "labels": self._labels(tokens[0, chosen], chosen)}
+
+    def _labels(self, ids: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        if not self.dataset.mlm_with_gather:
+            labels = np.full((1, self.length), self.dataset.ignore_index, np.int32)
+            labels[0, positions] = ids
+            return labels
+        labels = np.zeros((3, max(1, math.ceil(self.length * self.dataset.mlm_fraction))), np.int32)
+        labels[:, : len(ids)] = ids, positions, np.ones_like(ids)
+        return labels

@@ -1,0 +1,223 @@
+"""Reads raw records, each with the place that it came from."""
+
+import dataclasses
+import io
+import os
+import re
+import tarfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import pyarrow
+import pyarrow.parquet
+
+from lightning_wse.data._preprocess._config import Config
+from lightning_wse.data._preprocess._errors import BadRecord, attempt
+
+MAX_RECORD = 2**24  # Characters. A tokenizer needs about a hundred times that in memory.
+_PART = 2**18
+_ROWS_AT_ONCE = 64
+_KINDS = {
+    "tar": r"\.jsonl\.zst\.tar",
+    "jsonl": r"\.(jsonl|ndjson)(\.gz|\.zst)?|\.json\.(gz|zst)",
+    "text": r"\.txt(\.gz|\.zst)?",
+    "parquet": r"\.parquet",
+    "fasta": r"\.(fasta|fa|faa|fna)(\.gz|\.zst)?",
+}
+_KNOWN = ".jsonl, .json.gz, .txt and .fasta (each also as .gz or .zst), .jsonl.zst.tar and .parquet"
+_TOO_LARGE = f"the record has more than {MAX_RECORD:,} characters. Split it up, and keep one record to a line."
+# Tokenizers attach a space to the next word, so a cut before one changes no token.
+_CUTS = (re.compile(r".*\S(?= \S)", re.DOTALL), re.compile(r".*\S(?=\s+\S)", re.DOTALL), re.compile(r".*\S(?=\S)", re.DOTALL))
+
+
+class Raw(NamedTuple):
+    """``value`` is a line of JSON, a record, or what is wrong with one."""
+
+    place: str
+    value: str | dict[str, Any] | BadRecord
+    size: int
+    # A text file is one document, which comes in parts.
+    first: bool = True
+    last: bool = True
+
+
+@dataclasses.dataclass
+class Source:
+    """``done`` of ``total`` counts stored bytes or, of a Hugging Face dataset, rows."""
+
+    files: list[Path]
+    passed_over: list[Path]
+    total: int | None
+    dataset: Any = None
+    done: int = 0
+
+
+def open_source(config: Config, output: Path) -> Source:
+    data = config.setup.data
+    if data.type == "huggingface":
+        return _open_dataset(str(data.source), data.options)
+    files: list[Path] = []
+    others: list[Path] = []
+    for name in [data.source] if isinstance(data.source, str) else data.source:
+        path = Path(name).expanduser()
+        if not path.exists():
+            raise FileNotFoundError(f"setup.data.source: {path} does not exist.")
+        found = list(_walk(path, output.resolve())) if path.is_dir() else [path]
+        readable = [each for each in found if _kind(each) or (each == path and path.suffix.lower() == ".json")]
+        if not readable:
+            held = ", ".join(each.name for each in found[:5]) or "nothing"
+            raise ValueError(f"setup.data.source: {path} has no data; found {held}. The kinds of file are {_KNOWN}.")
+        files += readable
+        others += sorted({*found} - {*readable})
+    return Source(files, others, sum(each.stat().st_size for each in files))
+
+
+def _walk(folder: Path, output: Path) -> Iterator[Path]:
+    for path in sorted(folder.iterdir()):
+        if not path.name.startswith(".") and path.resolve() != output:
+            yield from _walk(path, output) if path.is_dir() else [path]
+
+
+def _kind(path: Path) -> str | None:
+    return next((kind for kind, ending in _KINDS.items() if re.search(f"({ending})$", path.name.lower())), None)
+
+
+def _open_dataset(name: str, options: dict[str, Any]) -> Source:
+    import datasets
+
+    what, options = f"setup.data.source: cannot load {name}", dict(options)
+    if any(Path(name, marker).exists() for marker in ("state.json", "dataset_dict.json")):
+        split = options.pop("split", None)
+        dataset = attempt(what, datasets.load_from_disk, name, **options)
+        if split is not None:
+            dataset = attempt(f"setup.data.split: {name} has no split {split!r}", lambda: dict(dataset.items())[split])
+    else:
+        dataset = attempt(what, datasets.load_dataset, name, **options)
+    if isinstance(dataset, dict):
+        if len(dataset) != 1:
+            raise ValueError(f"setup.data.split: {name} has the splits {', '.join(dataset)}. Name one.")
+        [dataset] = dataset.values()
+    files = [Path(each["filename"]) for each in getattr(dataset, "cache_files", ())]
+    return Source(files, [], getattr(dataset, "num_rows", None), dataset)
+
+
+def records(source: Source, config: Config) -> Iterator[Raw]:
+    source.done, name, problem = 0, str(config.setup.data.source), None
+    try:
+        if source.dataset is not None:
+            for record in _rows(name, source.dataset.with_format("arrow").iter(_ROWS_AT_ONCE)):
+                source.done += 1
+                yield record
+            return
+        for path in source.files:
+            name, before = str(path), source.done
+            with path.open("rb") as file:
+                for number, record in enumerate(_of_file(path, file, config)):
+                    if (number % 64 == 0 or record.size > 4096) and not file.closed:
+                        source.done = before + file.tell()
+                    yield record
+            source.done = before + path.stat().st_size
+    except (OSError, EOFError, tarfile.TarError, pyarrow.ArrowException) as error:
+        problem = f"Cannot read {name}: {str(error).strip().rstrip('.')}. If it is damaged or cut short, copy it again."
+    if problem:
+        raise OSError(problem)
+
+
+def _of_file(path: Path, file: IO[bytes], config: Config) -> Iterator[Raw]:
+    kind, key = _kind(path), config.processing.read_hook_kwargs.get("text_key", "text")
+    if kind == "parquet":
+        table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+        yield from _rows(str(path), table.iter_batches(_ROWS_AT_ONCE, use_threads=False))
+    elif kind == "tar":
+        with tarfile.open(fileobj=file) as archive:
+            for member in filter(tarfile.TarInfo.isfile, archive):
+                yield from _json_lines(f"{path}/{member.name}", _text(archive.extractfile(member), member.name))
+    elif kind == "text":
+        yield from _parts(str(path), _text(file, path.name), key)
+    elif kind == "fasta":
+        yield from _sequences(str(path), _text(file, path.name), key)
+    else:
+        yield from _json_lines(str(path), _text(file, path.name))
+
+
+def _text(file: Any, name: str) -> IO[str]:
+    """A byte that is not UTF-8 is kept, so that its line can be reported."""
+    if codec := {".gz": "gzip", ".zst": "zstd"}.get(os.path.splitext(name)[1].lower()):
+        file = pyarrow.CompressedInputStream(file, codec)
+    return io.TextIOWrapper(file, encoding="utf-8-sig", errors="surrogateescape")
+
+
+def _undecoded(text: str) -> int | None:
+    """Where the first byte is that was not UTF-8."""
+    try:
+        text.isascii() or text.encode()
+    except UnicodeEncodeError as error:
+        return error.start
+    return None
+
+
+def _checked(name: str, line: int, text: str, value: Any, **flags: bool) -> Raw:
+    if (at := _undecoded(text)) is not None:
+        line += text.count("\n", 0, at)
+        value = BadRecord(f"the byte {ord(text[at]) & 0xFF:#x} is not UTF-8. Save the file as UTF-8.")
+    return Raw(f"{name}, line {line}", value, len(text), **flags)
+
+
+def _json_lines(name: str, stream: IO[str]) -> Iterator[Raw]:
+    for number, line in enumerate(iter(lambda: stream.readline(MAX_RECORD + 1), ""), 1):
+        if len(line) > MAX_RECORD:
+            # Alone in its block, so that the refusal does not wait for the rest of the line.
+            yield Raw(f"{name}, line {number}", BadRecord(_TOO_LARGE), MAX_RECORD)
+            while line and not line.endswith("\n"):
+                line = stream.readline(MAX_RECORD)
+        # Files that were joined with `cat` have a BOM in the middle.
+        elif line := line.removeprefix("\ufeff").strip():
+            yield _checked(name, number, line, line)
+
+
+def _parts(name: str, stream: IO[str], key: str) -> Iterator[Raw]:
+    line, text, first = 1, "", True
+    while more := stream.read(_PART):
+        text += more
+        if len(text) > MAX_RECORD:
+            raise OSError(f"from line {line} on, it has {MAX_RECORD:,} characters of blank space")
+        if len(text) > _PART and (cut := next(filter(None, (each.match(text) for each in _CUTS)), None)):
+            yield _checked(name, line, cut[0], {key: cut[0]}, first=first, last=False)
+            line, text, first = line + cut[0].count("\n"), text[cut.end() :], False
+    yield _checked(name, line, text, {key: text}, first=first)
+
+
+def _sequences(name: str, stream: IO[str], key: str) -> Iterator[Raw]:
+    from Bio.SeqIO.FastaIO import SimpleFastaParser
+
+    headers: list[int] = []
+
+    def lines() -> Iterator[str]:
+        size = 0
+        for number, line in enumerate(iter(lambda: stream.readline(MAX_RECORD + 1), ""), 1):
+            size = len(line) + (0 if line.startswith(">") else size)
+            if line.startswith(">"):
+                headers.append(number)
+            elif not headers and line.strip() and not line.startswith((";", "#")):
+                raise ValueError(f"{name}, line {number}: a FASTA file starts with a header, such as `>name`.")
+            if size > MAX_RECORD:
+                raise ValueError(f"{name}, line {headers[-1] if headers else number}: {_TOO_LARGE}")
+            yield line
+
+    for title, sequence in SimpleFastaParser(lines()):
+        yield _checked(name, headers.pop(0), sequence, {"header": title, key: sequence})
+
+
+def _rows(name: str, batches: Iterator[Any]) -> Iterator[Raw]:
+    number = 0
+    for batch in batches:
+        for row in batch.to_pylist():
+            number, size = number + 1, _size(row)
+            yield Raw(f"{name}, row {number}", row if size <= MAX_RECORD else BadRecord(_TOO_LARGE), size)
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, (dict, list)):
+        return sum(map(_size, value.values() if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, (str, bytes)) else 4

@@ -1,0 +1,68 @@
+"""Checks what a read hook returns, and applies the settings of its semantic regions."""
+
+from typing import Any, NamedTuple
+
+from lightning_wse.data._preprocess._config import Processing
+from lightning_wse.data._preprocess._errors import BadRecord
+
+_SHAPE = "the read hook must return a list of {'type': role, 'content': [{region: text}]}"
+
+
+class Region(NamedTuple):
+    text: Any  # In NLG it may be token ids.
+    # None leaves it to the mode.
+    weight: int | None = None
+
+
+class Turn(NamedTuple):
+    role: str
+    regions: list[Region]
+
+    @property
+    def text(self) -> str:
+        return "".join(region.text for region in self.regions)
+
+    def weighted(self, default: int) -> list[Region]:
+        return [Region(text, default if weight is None else weight) for text, weight in self.regions]
+
+    def stripped(self, *, start: bool = True, end: bool = True) -> "Turn":
+        regions = list(self.regions)
+        for wanted, at, strip in ((start, 0, str.lstrip), (end, -1, str.rstrip)):
+            while wanted and regions and not strip(regions[at].text):
+                del regions[at]
+            if wanted and regions:
+                regions[at] = regions[at]._replace(text=strip(regions[at].text))
+        return Turn(self.role, regions)
+
+
+def turns_of(returned: Any, settings: Processing, *, takes_ids: bool) -> list[Turn]:
+    if not isinstance(returned, list) or not all(isinstance(each, dict) for each in returned):
+        raise BadRecord(f"{_SHAPE}, and returned {returned!r:.80}.")
+    return [Turn(str(each.get("type", "text")), _regions(each, settings, takes_ids)) for each in returned]
+
+
+def _regions(turn: dict[str, Any], settings: Processing, takes_ids: bool) -> list[Region]:
+    content = turn.get("content")
+    if not isinstance(content, list) or not all(isinstance(each, dict) and len(each) == 1 for each in content):
+        raise BadRecord(f"{_SHAPE}, and a turn's content is {content!r:.80}.")
+
+    def setting(key: str, index: int, name: str, default: Any) -> Any:
+        own = turn.get(key)
+        if own is not None and not (isinstance(own, list) and len(own) == len(content)):
+            raise BadRecord(f"a turn's {key} must list one value for each of its {len(content)} regions.")
+        return own[index] if own is not None else getattr(settings, key).get(name, default)
+
+    regions = []
+    for index, [(name, text)] in enumerate(each.items() for each in content):
+        if setting("semantic_drop_mask", index, name, False):
+            continue
+        weight = setting("semantic_loss_weight", index, name, None)
+        if name == "image" or not setting("semantic_attention_mask", index, name, True):
+            raise BadRecord(f"the region {name!r} is an image or is hidden from attention, which text rows cannot hold.")
+        if weight is not None and not (isinstance(weight, (int, float)) and 0 <= weight < 2**31 and weight % 1 == 0):
+            raise BadRecord(f"the region {name!r} has the loss weight {weight!r}, and the mask holds whole numbers.")
+        are_ids = takes_ids and isinstance(text, list) and all(type(each) is int and 0 <= each < 2**31 for each in text)
+        if not (isinstance(text, str) or are_ids):
+            raise BadRecord(f"the region {name!r} must be text{' or token ids' * takes_ids}, and is {text!r:.60}.")
+        regions.append(Region(text, weight and int(weight)))
+    return regions
