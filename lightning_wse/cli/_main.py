@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from lightning_wse.cli import _preprocess
 from lightning_wse.cli._catalog import list_recipes, pull_recipe
 from lightning_wse.recipe import _commands
 from lightning_wse.recipe._builder import TRAINER_COMMANDS
@@ -34,6 +35,9 @@ def _dispatch(args: list[str]) -> None:
         sys.path.insert(0, os.getcwd())
     if args and args[0] in TRAINER_COMMANDS:
         _commands.run(args[0], args[1:])
+        return
+    if args[:1] == ["preprocess"]:
+        _preprocess.run(args[1:])
         return
     parser = _parser()
     options, rest = parser.parse_known_args(args)
@@ -79,6 +83,7 @@ def _parser() -> argparse.ArgumentParser:
         "--ckpt_paths", nargs="+", action="extend", default=[], metavar="PATH", help="Checkpoints, or globs of them."
     )
     _add_plan(commands, "plan")
+    commands.add_parser("preprocess", help=_preprocess.SUMMARY)
 
     summary = "Recipes: `config list` and `config pull` for bundled ones, `config validate` and `config convert`."
     config = commands.add_parser("config", help=summary, description=summary)

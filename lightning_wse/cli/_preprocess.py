@@ -1,15 +1,15 @@
 """`lightning-wse preprocess`: its flags, and how they go over a Model Zoo preprocessing file."""
 
 import argparse
-import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
 from lightning_wse.data._preprocess import _config
 from lightning_wse.data._preprocess._errors import needing_extra
 from lightning_wse.recipe import _yaml
 from lightning_wse.recipe._errors import UsageError, placed
+from lightning_wse.recipe._messages import nearest
 
 SUMMARY = "Turn raw text into token files. `preprocess inspect` shows them."
 _HOOK_KEYS = ("text", "prompt", "completion", "multi_turn", "chosen", "rejected", "context")
@@ -19,9 +19,15 @@ _FLAGS: dict[str, tuple[str, str | None, str]] = {
     "--tokenizer": ("processing.huggingface_tokenizer", "NAME", "A Hugging Face name or folder."),
     "-o --output_dir": ("setup.output_dir", "FOLDER", "By default ./output."),
     "--max_seq_length": ("processing.max_seq_length", "N", "Tokens in a sample. By default 2048."),
-    "--read_hook": ("processing.read_hook", "NAME", "text, chat, prompt_completion_text, prompt_completion_chat, dpo, nlg, or module:function."),
+    "--read_hook": (
+        "processing.read_hook",
+        "NAME",
+        "text, chat, prompt_completion_text, prompt_completion_chat, dpo, nlg, or module:function.",
+    ),
     "--mode": ("setup.mode", "MODE", "pretraining, finetuning, dpo, nlg or custom. By default the hook's."),
-    **{f"--{key}_key": (f"processing.read_hook_kwargs.{key}_key", "FIELD", "The records' field.") for key in _HOOK_KEYS},
+    **{
+        f"--{key}_key": (f"processing.read_hook_kwargs.{key}_key", "FIELD", "The records' field.") for key in _HOOK_KEYS
+    },
     "--use_vsl": ("dataset.use_vsl", None, "Pack whole documents or examples, and keep them apart in attention."),
     "--shuffle": ("processing.shuffle", None, "Shuffle all samples."),
     "--processes": ("setup.processes", "N", "By default one for each core."),
@@ -32,7 +38,10 @@ _FLAGS: dict[str, tuple[str, str | None, str]] = {
 def run(args: Sequence[str]) -> None:
     if args[:1] == ["inspect"]:
         return _inspect(args[1:])
-    options, rest = _parser().parse_known_args(args)
+    overrides, others = _overrides(args)
+    options, unknown = _parser().parse_known_args(others)
+    if unknown:
+        raise UsageError(f"{unknown[0]}: unknown option.{nearest(unknown[0], ' '.join(_FLAGS).split())} See --help.")
     if options.file and options.config:
         raise UsageError(f"{options.file} and {options.config} are two files of settings. Give one.")
     path = options.file or options.config
@@ -40,9 +49,7 @@ def run(args: Sequence[str]) -> None:
         raise UsageError(f"{path}: expected a YAML file of settings. Raw data goes after --source.")
     with placed(path or ""):
         document = _yaml.read(path) if path else {}
-        for key, value in [*_flags(options), *_overrides(rest)]:
-            _put(document, key, value)
-        config = _config.Config(document)
+        config = _config.Config(_config.put(document, dict(_flags(options)) | overrides))
         with needing_extra():
             from lightning_wse.data._preprocess._run import Run
 
@@ -61,8 +68,14 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("file", nargs="?", metavar="FILE", help="A Model Zoo preprocessing file. Flags go over it.")
     parser.add_argument("--config", metavar="FILE", help="The same.")
     for names, (key, metavar, text) in _FLAGS.items():
-        kind: dict[str, Any] = {"metavar": metavar, "type": int if metavar == "N" else str, "nargs": "+" if metavar == "PATH" else None}
-        parser.add_argument(*names.split(), dest=key, help=text, **kind if metavar else {"action": "store_const", "const": True})
+        kind: dict[str, Any] = {
+            "metavar": metavar,
+            "type": int if metavar == "N" else str,
+            "nargs": "+" if metavar == "PATH" else None,
+        }
+        parser.add_argument(
+            *names.split(), dest=key, help=text, **kind if metavar else {"action": "store_const", "const": True}
+        )
     parser.add_argument("--overwrite", action="store_true", help="Replace a dataset in the output folder.")
     return parser
 
@@ -74,27 +87,25 @@ def _flags(options: argparse.Namespace) -> list[tuple[str, Any]]:
     return [(key, value[0] if isinstance(value, list) and len(value) == 1 else value) for key, value in given]
 
 
-def _overrides(args: list[str]) -> list[tuple[str, Any]]:
+def _overrides(args: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
+    """The keys of the file among ``args``, and the other arguments. argparse would take one with a space for a file."""
     sections = {"setup": _config.Setup, "processing": _config.Processing, "dataset": _config.Dataset}
-    paths = {field.name: f"{name}.{field.name}" for name, kind in sections.items() for field in dataclasses.fields(kind)}
-    found = []
-    for arg in args:
-        key, has_value, value = arg.removeprefix("--").partition("=")
-        if not (arg.startswith("--") and has_value and (key in paths or key.partition(".")[0] in sections)):
-            hint = f" Write --{paths.get(key, 'SECTION.KEY')}=VALUE for a key of the file, or see --help."
-            raise UsageError(f"{arg}: unknown option.{hint}")
-        found.append((paths.get(key, key), _yaml.load_value(value)))
-    return found
-
-
-def _put(document: dict[str, Any], key: str, value: Any) -> None:
-    *parents, last = key.split(".")
-    for name in parents:
-        if document.get(name) is None:
-            document[name] = {}
-        if not isinstance(document := document[name], dict):
-            raise UsageError(f"{key}: {name} is {document!r:.60}, and has no keys.")
-    document[last] = value
+    hints = {f"{name}.{key}": hint for name, kind in sections.items() for key, hint in get_type_hints(kind).items()}
+    paths = {path.partition(".")[2]: path for path in hints}
+    own = {name for names in _FLAGS for name in names.split()}
+    found, others, remaining = {}, [], iter(args)
+    for arg in remaining:
+        flag, has_value, value = arg.partition("=")
+        key = paths.get(flag[2:], flag[2:])
+        if flag in own or not flag.startswith("--") or key.partition(".")[0] not in sections:
+            others.append(arg)
+            continue
+        if not has_value and (value := next(remaining, "--")).startswith("--"):
+            raise UsageError(f"{flag} needs a value, as in {flag}=VALUE.")
+        # To YAML, a token such as [SEP] would be a list.
+        is_text = hints.get(key) in (str, str | None) and value != "null"
+        found[key] = value if is_text else _yaml.load_value(value)
+    return found, others
 
 
 def _inspect(args: Sequence[str]) -> None:

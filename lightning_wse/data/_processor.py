@@ -116,7 +116,7 @@ class GptHDF5MapDataProcessor:
             drop_last=self._drop_last,
             available=self._num_samples and len(mixture),
         )
-        folders = ", ".join(str(folder) for source in self._sources for folder in source.folders)
+        folders = self._where()
         if order.samples > len(mixture) and not self._shuffle:
             raise ValueError(
                 f"num_samples is {order.samples}, but {folders} holds {len(mixture)} samples. "
@@ -130,6 +130,9 @@ class GptHDF5MapDataProcessor:
         dataset = TokenDataset(mixture, self._use_vsl, self._sinks)
         identity = Identity(self._sources, mixture, order, self._sort_files)
         return BatchLoader(dataset, order, identity, pad_last=self._pad_last, rewind=rewind, **self._worker_options)
+
+    def _where(self) -> str:
+        return ", ".join(str(folder) for source in self._sources for folder in source.folders)
 
     def _row_order(self, file: TokenFile) -> list[int] | None:
         """Where each row of a sample is stored, unless they are in the usual order."""

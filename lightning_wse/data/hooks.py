@@ -64,9 +64,12 @@ def dpo_read_hook(
     With `prompt_key` None, the answers are whole dialogues, whose prompt ends with the last `assistant_role`.
     """
     chosen, rejected = (
-        _field(example, key, name, (str, list)) for key, name in ((chosen_key, "chosen_key"), (rejected_key, "rejected_key"))
+        _field(example, key, name, (str, list))
+        for key, name in ((chosen_key, "chosen_key"), (rejected_key, "rejected_key"))
     )
-    sides = [_conversation(each) if isinstance(each, list) else [_turn("assistant", each)] for each in (chosen, rejected)]
+    sides = [
+        _conversation(each) if isinstance(each, list) else [_turn("assistant", each)] for each in (chosen, rejected)
+    ]
     if not all(side and side[-1]["type"] == "assistant" for side in sides):
         raise BadRecord(f"{chosen_key!r} and {rejected_key!r} must each end with the assistant's message.")
     if len(sides[0]) > 1 or len(sides[1]) > 1:
@@ -77,7 +80,7 @@ def dpo_read_hook(
         given = _field(example, prompt_key, "prompt_key", (str, list))
         prompt = _conversation(given) if isinstance(given, list) else [_turn("prompt", given)]
     else:
-        return _split_dialogues(*(side[0]["content"][0]["text"] for side in sides), marker=assistant_role)
+        return _split_dialogues(chosen, rejected, assistant_role)
     return [*prompt, sides[0][-1] | {"type": "chosen"}, sides[1][-1] | {"type": "rejected"}]
 
 

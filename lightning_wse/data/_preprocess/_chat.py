@@ -33,7 +33,13 @@ class Chat:
         if template:
             self.require()
             messages = [{"role": role, "content": "A"} for role in ("user", "assistant")]
-            attempt("dataset.chat_template", self._inner.apply_chat_template, messages, chat_template=template, tokenize=False)
+            attempt(
+                "dataset.chat_template",
+                self._inner.apply_chat_template,
+                messages,
+                chat_template=template,
+                tokenize=False,
+            )
 
     def require(self) -> None:
         if not self.exists:

@@ -132,8 +132,14 @@ class Config:
             raise ValueError("setup.mode: with a read hook of your own, say which of the modes it is for.")
         own_mode = _MODE_OF_HOOK.get(self.hook.__name__, "finetuning") if is_ours else None
         self.mode = self.setup.mode or ("custom" if self.setup.token_generator else own_mode)
-        if own_mode and self.mode not in (own_mode, "custom") and (self.mode, own_mode) != ("pretraining", "finetuning"):
-            raise ValueError(f"processing.read_hook: {self.hook.__name__} is for {own_mode}, and the mode is {self.mode}.")
+        if (
+            own_mode
+            and self.mode not in (own_mode, "custom")
+            and (self.mode, own_mode) != ("pretraining", "finetuning")
+        ):
+            raise ValueError(
+                f"processing.read_hook: {self.hook.__name__} is for {own_mode}, and the mode is {self.mode}."
+            )
         self._check_values()
 
     @property
@@ -146,7 +152,12 @@ class Config:
         idle = ("resume_from_checkpoint", "write_in_batch", "huggingface_tokenizer", "tokenizer_params")
         processing = {key: value for key, value in dataclasses.asdict(self.processing).items() if key not in idle}
         dataset = self.given["dataset"] if self.mode == "custom" else dataclasses.asdict(self.dataset)
-        return {"mode": self.mode, "default_separator": "sep_token" not in self.given["dataset"], **processing, **dataset}
+        return {
+            "mode": self.mode,
+            "default_separator": "sep_token" not in self.given["dataset"],
+            **processing,
+            **dataset,
+        }
 
     def changed(self) -> list[str]:
         """The keys that differ from their defaults."""
@@ -197,7 +208,9 @@ class Config:
         for bound, keys in least.items():
             values = {f"processing.{key}": getattr(processing, key) for key in keys}
             check_at_least(bound, **{key: value for key, value in values.items() if value is not None})
-        weights = {f"processing.semantic_loss_weight.{key}": each for key, each in processing.semantic_loss_weight.items()}
+        weights = {
+            f"processing.semantic_loss_weight.{key}": each for key, each in processing.semantic_loss_weight.items()
+        }
         check_at_least(0, **weights, **{"setup.processes": setup.processes or 0})
         check_at_least(1, **{"dataset.max_prompt_length": dataset.max_prompt_length})
         if processing.max_seq_length > MAX_SEQ_LENGTH:
@@ -207,7 +220,23 @@ class Config:
             if not 0 <= (share or 0) <= 1:
                 raise ValueError(f"{key}: expected a number from 0 to 1, got {share}")
         if not all(processing.semantic_attention_mask.values()):
-            raise ValueError("processing.semantic_attention_mask: text rows have only a loss mask, so none can be hidden.")
+            raise ValueError(
+                "processing.semantic_attention_mask: text rows have only a loss mask, so none can be hidden."
+            )
+
+
+def put(document: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy, with values at dotted keys."""
+    result = copy.deepcopy(dict(document))
+    for key, value in values.items():
+        section, (*parents, last) = result, key.split(".")
+        for name in parents:
+            if section.get(name) is None:
+                section[name] = {}
+            if not isinstance(section := section[name], dict):
+                raise ValueError(f"{key}: {name} is {section!r:.60}, and has no keys.")
+        section[last] = value
+    return result
 
 
 def _arranged(given: dict[str, Any]) -> dict[str, Any]:

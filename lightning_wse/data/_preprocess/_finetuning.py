@@ -46,7 +46,9 @@ class _Answered(Mode):
 
 
 class Finetuning(_Answered):
-    keys = ("use_vsl", "min_sequence_len", "sep_token", "chat_template", "truncate_to_msl", "semantic_loss_weight")
+    keys = frozenset(
+        {"use_vsl", "min_sequence_len", "sep_token", "chat_template", "truncate_to_msl", "semantic_loss_weight"}
+    )
 
     def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
         super().__init__(config, tokenizer)
@@ -55,7 +57,7 @@ class Finetuning(_Answered):
         if (name := getattr(config.hook, "__name__", "")) in _CHAT_HOOKS:
             self._chat.require()
         unused = "sep_token" if name in _CHAT_HOOKS else "chat_template" * (name == "prompt_completion_text_read_hook")
-        self.keys = tuple(key for key in self.keys if key != unused)
+        self.keys -= {unused}
 
     def encode(self, example: Example) -> list[Any]:
         turns, roles = example.turns, {turn.role for turn in example.turns}
@@ -99,15 +101,24 @@ def _truncated(tokens: np.ndarray, length: int, is_answer: Sequence[int], settin
 
 
 class Preferences(_Answered):
-    keys = ("min_sequence_len", "chat_template", "max_prompt_length", "user_role", "assistant_role")
-    keys += ("response_delimiter", "semantic_loss_weight")  # type: ignore[assignment]
+    keys = frozenset(
+        {
+            "min_sequence_len",
+            "chat_template",
+            "max_prompt_length",
+            "user_role",
+            "assistant_role",
+            "response_delimiter",
+            "semantic_loss_weight",
+        }
+    )
 
     def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
         super().__init__(config, tokenizer)
         rows = _packing.decoder_features(use_vsl=False)
         self.features = {"features": [f"{side}_{row}" for side in ("chosen", "rejected") for row in rows]}
         unused = ("response_delimiter",) if self._chat.exists else ("user_role", "assistant_role")
-        self.keys = tuple(key for key in self.keys if key not in unused)  # type: ignore[assignment]
+        self.keys -= {*unused}
 
     def encode(self, example: Example) -> list[Any]:
         if len(example.turns) < 3 or [turn.role for turn in example.turns[-2:]] != ["chosen", "rejected"]:
@@ -145,7 +156,7 @@ class Preferences(_Answered):
 class Generation(Mode):
     """NLG. Token ids are taken as they are, and text is tokenized and ended with EOS."""
 
-    keys = ("min_sequence_len",)
+    keys = frozenset({"min_sequence_len"})
     takes_ids, needs_eos = True, False
 
     def encode(self, example: Example) -> list[Any]:

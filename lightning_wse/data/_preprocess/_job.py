@@ -25,6 +25,7 @@ from lightning_wse.data._preprocess._turns import Turn, turns_of
 _MODES = {"finetuning": Finetuning, "dpo": Preferences, "nlg": Generation, "custom": Custom}
 # The settings that only some modes read.
 _OF_SOME_MODES = ("short_seq_prob", "min_sequence_len", "semantic_loss_weight", "write_in_batch", "image_dir")
+_ONE_A_LINE = "The file must have one whole record on each line."
 _HOW_TO_SKIP = "To leave such records out, use --skip_bad_records, or `skip_bad_records: true` under `processing`."
 
 
@@ -94,7 +95,9 @@ class Job:
             block.counts[outcome] += raw.first
         return block
 
-    def _items(self, raw: Raw, rng: np.random.Generator, dropped: list[str], counts: collections.Counter[str]) -> list[Any]:
+    def _items(
+        self, raw: Raw, rng: np.random.Generator, dropped: list[str], counts: collections.Counter[str]
+    ) -> list[Any]:
         if isinstance(raw.value, BadRecord):
             raise raw.value
         record = _parsed(raw.value) if isinstance(raw.value, str) else raw.value
@@ -106,8 +109,13 @@ class Job:
             raise BadRecord(f"the read hook failed with {_described(error)}") from None
         if not returned:
             raise Unusable("the read hook gave nothing")
-        turns = [] if isinstance(self.mode, Custom) else turns_of(returned, self.settings, takes_ids=self.mode.takes_ids)
-        turns = [Turn(role, [each._replace(text=self._clean(each.text, counts)) for each in regions]) for role, regions in turns]
+        turns = (
+            [] if isinstance(self.mode, Custom) else turns_of(returned, self.settings, takes_ids=self.mode.takes_ids)
+        )
+        turns = [
+            Turn(role, [each._replace(text=self._clean(each.text, counts)) for each in regions])
+            for role, regions in turns
+        ]
         return self.mode.encode(Example(turns, returned, raw.first, raw.last, rng, dropped))
 
     def _clean(self, text: Any, counts: collections.Counter[str]) -> Any:
@@ -124,7 +132,9 @@ class Job:
         return repaired
 
     def join(self, block: Block, rest: list[list[int]]) -> Block:
-        block.content, block.rest, dropped = self.mode.join(block.content, rest, self._rng(block, 1), last=block.is_last)
+        block.content, block.rest, dropped = self.mode.join(
+            block.content, rest, self._rng(block, 1), last=block.is_last
+        )
         block.skipped += [("the end of the data", dropped, "")] if dropped else []
         return block
 
@@ -167,13 +177,16 @@ def _mode_of(config: Config) -> type[Mode]:
 
 def _parsed(line: str) -> Any:
     try:
-        return json.loads(line)
+        record = json.loads(line)
     except json.JSONDecodeError as error:
         is_pretty = line in ("[", "{") or (line.startswith("[") and error.pos == len(line))
-        hint = " The file must have one whole record on each line." * is_pretty
+        hint = f" {_ONE_A_LINE}" * is_pretty
         raise Undecodable(f"this is not JSON: {error.msg.removesuffix(' at')} at column {error.colno}.{hint}") from None
     except (ValueError, RecursionError) as error:
         raise Undecodable(f"this JSON cannot be read: {error!s:.100}.") from None
+    if not isinstance(record, dict):
+        raise BadRecord(f"expected an object, and found {line:.40}. {_ONE_A_LINE}")
+    return record
 
 
 def _described(error: Exception) -> str:

@@ -16,12 +16,14 @@ from lightning_wse.data._preprocess._tokenizer import Tokenizer
 class Masked(Mode):
     """Of the chosen tokens, 80% become the mask token, 10% a random one, and 10% stay."""
 
-    keys = ("training_objective", "use_vsl", "min_sequence_len", "mlm_fraction", "mlm_with_gather", "ignore_index")
+    keys = frozenset(
+        {"training_objective", "use_vsl", "min_sequence_len", "mlm_fraction", "mlm_with_gather", "ignore_index"}
+    )
     needs_eos = False
 
     def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
         super().__init__(config, tokenizer)
-        self._mask = getattr(tokenizer.inner, "mask_token_id", None)
+        self._mask: Any = getattr(tokenizer.inner, "mask_token_id", None)
         if self._mask is None or not tokenizer.size:
             raise ValueError("dataset.training_objective: mlm needs a tokenizer with a mask token, as BERT's has.")
         self._room = self.length - len(tokenizer.before) - len(tokenizer.after)

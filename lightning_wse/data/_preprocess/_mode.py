@@ -1,6 +1,6 @@
 """What every way of making samples has in common."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -31,7 +31,7 @@ class Mode:
     """Records become items in any process, `join` sees the items in order, and rows are again made in any process."""
 
     # The settings that it reads, beyond those that all modes do.
-    keys: tuple[str, ...] = ()
+    keys: Set[str] = frozenset()
     takes_ids: ClassVar[bool] = False
     needs_eos: ClassVar[bool] = True
 

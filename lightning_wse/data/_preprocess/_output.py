@@ -18,9 +18,19 @@ from lightning_wse.data._preprocess._permutation import permuted
 from lightning_wse.data._preprocess._spool import SKIPPED, Spool, State
 
 _SECRETS = ("token", "use_auth_token", "storage_options")
-_COUNTS = ("n_examples", "successful_files", "discarded_files", "raw_docs_skipped", "raw_chars_count")
-_COUNTS += ("raw_bytes_count", "normalized_chars_count", "normalized_bytes_count")  # type: ignore[assignment]
-_COUNTS += ("num_tokens", "non_pad_tokens", "loss_valid_tokens")  # type: ignore[assignment]
+_COUNTS = (
+    "n_examples",
+    "successful_files",
+    "discarded_files",
+    "raw_docs_skipped",
+    "raw_chars_count",
+    "raw_bytes_count",
+    "normalized_chars_count",
+    "normalized_bytes_count",
+    "num_tokens",
+    "non_pad_tokens",
+    "loss_valid_tokens",
+)
 
 
 def existing(folder: Path) -> list[Path]:

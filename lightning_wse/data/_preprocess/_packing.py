@@ -17,7 +17,8 @@ def sequence(ids: Sequence[int], weights: Sequence[int] | np.ndarray | int) -> n
 
 def cut(tokens: np.ndarray, length: int, short: float, rng: np.random.Generator) -> tuple[Group, np.ndarray]:
     """Pieces of ``length`` inputs, or fewer with probability ``short``, and the rest. Neighbours share one token."""
-    pieces, start = [], 0
+    pieces: Group = []
+    start = 0
     while True:
         inputs = int(rng.integers(1, length)) if short and rng.random() < short else length
         if start + inputs >= tokens.shape[1]:

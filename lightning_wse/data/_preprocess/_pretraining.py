@@ -12,6 +12,7 @@ from lightning_wse.data._preprocess._mode import EMPTY, TOO_LONG, TOO_SHORT, Exa
 from lightning_wse.data._preprocess._tokenizer import Tokenizer
 from lightning_wse.data._preprocess._turns import Turn
 
+_FIM_MARKS = ("fim_prefix_tok", "fim_suffix_tok", "fim_middle_tok")
 # Cutting a text inside a word gives it more tokens.
 _FIM_SLACK = 6
 
@@ -35,7 +36,9 @@ def long_enough(pieces: list[np.ndarray], least: int, example: Example) -> list[
 class Documents(Mode):
     """Each is cut on its own. With `use_vsl` the pieces then share rows."""
 
-    keys: tuple[str, ...] = ("pack_sequences", "use_vsl", "fold_long_doc", "short_seq_prob", "min_sequence_len", "semantic_loss_weight")
+    keys = frozenset(
+        {"pack_sequences", "use_vsl", "fold_long_doc", "short_seq_prob", "min_sequence_len", "semantic_loss_weight"}
+    )
 
     def _tokens(self, example: Example) -> np.ndarray:
         body, tokenizer = self._weighted(document(example).regions), self.tokenizer
@@ -46,7 +49,9 @@ class Documents(Mode):
 
     def encode(self, example: Example) -> list[Any]:
         tokens = self._tokens(example)
-        if not self.dataset.fold_long_doc and (tokens.shape[1] > self.length + 1 or not example.first or not example.last):
+        if not self.dataset.fold_long_doc and (
+            tokens.shape[1] > self.length + 1 or not example.first or not example.last
+        ):
             raise Unusable(TOO_LONG)
         pieces, rest = _packing.cut(tokens, self.length, self.settings.short_seq_prob, example.rng)
         if not pieces:
@@ -65,7 +70,7 @@ class Documents(Mode):
 class Packed(Documents):
     """One stream, with EOS after each document."""
 
-    keys = ("split_text_to_tokenize", "short_seq_prob", "semantic_loss_weight")
+    keys = frozenset({"split_text_to_tokenize", "short_seq_prob", "semantic_loss_weight"})
 
     def encode(self, example: Example) -> list[Any]:
         return [self._tokens(example)]
@@ -85,14 +90,15 @@ class Packed(Documents):
 class Infilling(Documents):
     """Documents are cut into texts that fit a row, since a middle is of no use without its prefix and suffix."""
 
-    keys = ("training_objective", "pack_sequences", "use_vsl", "min_sequence_len", "fim_rate", "spm_rate")
-    keys += ("fim_prefix_tok", "fim_suffix_tok", "fim_middle_tok")
+    keys = frozenset(
+        {"training_objective", "pack_sequences", "use_vsl", "min_sequence_len", "fim_rate", "spm_rate", *_FIM_MARKS}
+    )
 
     def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
         super().__init__(config, tokenizer)
         if self.dataset.fim_rate is None:
             raise ValueError("dataset.fim_rate: infilling needs the share of texts that it applies to, such as 0.5.")
-        self._marks = [tokenizer.single(getattr(self.dataset, key), f"dataset.{key}") for key in self.keys[-3:]]
+        self._marks = [tokenizer.single(getattr(self.dataset, key), f"dataset.{key}") for key in _FIM_MARKS]
         self._room = self.length - len(tokenizer.before) - len(self._marks) - _FIM_SLACK
         if self._room < _FIM_SLACK:
             raise ValueError(f"processing.max_seq_length: {self.length} leaves infilling no room. Raise it.")

@@ -158,4 +158,6 @@ def _summary(folder: Path) -> str:
     made = f"Wrote {counts['n_examples']:,} samples from {counts['successful_files']:,} records to {folder}."
     if counts["num_tokens"]:
         made += f" They have {counts['num_tokens']:,} tokens, {counts['loss_valid_tokens']:,} of them with loss."
-    return made + (f" Skipped, as {folder / SKIPPED} lists: {_reasons(counts['skipped'])}." if counts["skipped"] else "")
+    return made + (
+        f" Skipped, as {folder / SKIPPED} lists: {_reasons(counts['skipped'])}." if counts["skipped"] else ""
+    )

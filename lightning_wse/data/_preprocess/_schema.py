@@ -35,7 +35,7 @@ def filled(kind: type[_T], given: Any, path: str) -> _T:
 
 def _checked(value: Any, hint: Any, path: str) -> Any:
     is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
-    expected = []
+    expected: list[str] = []
     for option in typing.get_args(hint) if is_union else [hint]:
         kind, parts = typing.get_origin(option) or option, typing.get_args(option)
         if value is None:

@@ -28,7 +28,11 @@ _KINDS = {
 _KNOWN = ".jsonl, .json.gz, .txt and .fasta (each also as .gz or .zst), .jsonl.zst.tar and .parquet"
 _TOO_LARGE = f"the record has more than {MAX_RECORD:,} characters. Split it up, and keep one record to a line."
 # Tokenizers attach a space to the next word, so a cut before one changes no token.
-_CUTS = (re.compile(r".*\S(?= \S)", re.DOTALL), re.compile(r".*\S(?=\s+\S)", re.DOTALL), re.compile(r".*\S(?=\S)", re.DOTALL))
+_CUTS = (
+    re.compile(r".*\S(?= \S)", re.DOTALL),
+    re.compile(r".*\S(?=\s+\S)", re.DOTALL),
+    re.compile(r".*\S(?=\S)", re.DOTALL),
+)
 
 
 class Raw(NamedTuple):
@@ -120,6 +124,9 @@ def records(source: Source, config: Config) -> Iterator[Raw]:
             source.done = before + path.stat().st_size
     except (OSError, EOFError, tarfile.TarError, pyarrow.ArrowException) as error:
         problem = f"Cannot read {name}: {str(error).strip().rstrip('.')}. If it is damaged or cut short, copy it again."
+    except BadRecord as error:
+        problem = str(error)
+    # Unchained, as in `attempt`.
     if problem:
         raise OSError(problem)
 
@@ -167,7 +174,7 @@ def _checked(name: str, line: int, text: str, value: Any, **flags: bool) -> Raw:
 def _json_lines(name: str, stream: IO[str]) -> Iterator[Raw]:
     for number, line in enumerate(iter(lambda: stream.readline(MAX_RECORD + 1), ""), 1):
         if len(line) > MAX_RECORD:
-            # Alone in its block, so that the refusal does not wait for the rest of the line.
+            # It ends its block, so that the refusal does not wait for the rest of the line.
             yield Raw(f"{name}, line {number}", BadRecord(_TOO_LARGE), MAX_RECORD)
             while line and not line.endswith("\n"):
                 line = stream.readline(MAX_RECORD)
@@ -181,7 +188,7 @@ def _parts(name: str, stream: IO[str], key: str) -> Iterator[Raw]:
     while more := stream.read(_PART):
         text += more
         if len(text) > MAX_RECORD:
-            raise OSError(f"from line {line} on, it has {MAX_RECORD:,} characters of blank space")
+            raise BadRecord(f"{name}, line {line}: more than {MAX_RECORD:,} blanks follow. Remove them.")
         if len(text) > _PART and (cut := next(filter(None, (each.match(text) for each in _CUTS)), None)):
             yield _checked(name, line, cut[0], {key: cut[0]}, first=first, last=False)
             line, text, first = line + cut[0].count("\n"), text[cut.end() :], False
@@ -200,9 +207,9 @@ def _sequences(name: str, stream: IO[str], key: str) -> Iterator[Raw]:
             if line.startswith(">"):
                 headers.append(number)
             elif not headers and line.strip() and not line.startswith((";", "#")):
-                raise ValueError(f"{name}, line {number}: a FASTA file starts with a header, such as `>name`.")
+                raise BadRecord(f"{name}, line {number}: a FASTA file starts with a header, such as `>name`.")
             if size > MAX_RECORD:
-                raise ValueError(f"{name}, line {headers[-1] if headers else number}: {_TOO_LARGE}")
+                raise BadRecord(f"{name}, line {headers[-1] if headers else number}: {_TOO_LARGE}")
             yield line
 
     for title, sequence in SimpleFastaParser(lines()):

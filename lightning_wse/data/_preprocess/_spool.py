@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import itertools
 import json
 import os
 import struct
@@ -65,7 +66,9 @@ class Spool:
             line = " ".join(f"{place}: {reason}{': ' * bool(details)}{details}".splitlines())
             self._files[SKIPPED].write(f"{line}\n".encode(errors="backslashreplace"))
         state.counts = dict(collections.Counter(state.counts) + block.counts)
-        state.reasons = dict(collections.Counter(state.reasons) + collections.Counter(each[1] for each in block.skipped))
+        state.reasons = dict(
+            collections.Counter(state.reasons) + collections.Counter(each[1] for each in block.skipped)
+        )
         state.blocks, state.is_complete = block.number + 1, block.is_last
         state.rest, state.shapes = block.rest, state.shapes or block.shapes
         if block.is_last or time.monotonic() - self._saved_at > _SAVE_EVERY_SECONDS:
@@ -86,5 +89,5 @@ class Spool:
         first = number * count
         stored = os.pread(self._files["ends"].fileno(), 8 * (count + bool(first)), 8 * max(first - 1, 0))
         bounds = [0] * (not first) + [end for (end,) in struct.iter_unpack("<Q", stored)]
-        for start, end in zip(bounds, bounds[1:], strict=False):
+        for start, end in itertools.pairwise(bounds):
             yield os.pread(self._files["chunks"].fileno(), end - start, start)

@@ -24,7 +24,9 @@ def load(settings: Processing) -> Any:
         from transformers import AutoTokenizer
 
         what = f"processing.huggingface_tokenizer: {name} is not a tokenizer's folder, or a name that the hub serves"
-        return attempt(what, AutoTokenizer.from_pretrained, os.path.expanduser(name), **{"trust_remote_code": False} | params)
+        return attempt(
+            what, AutoTokenizer.from_pretrained, os.path.expanduser(name), **{"trust_remote_code": False} | params
+        )
     if custom and custom.lower() in FROM_FILES:
         keys = FROM_FILES[custom.lower()]
         if params.keys() != {*keys}:
@@ -32,7 +34,9 @@ def load(settings: Processing) -> Any:
         paths = [os.path.expanduser(str(params[key])) for key in keys]
         return attempt(f"processing.tokenizer_params: cannot read {' and '.join(paths)}", _from_files, *paths)
     if custom:
-        return attempt(f"processing.custom_tokenizer: {custom}", imported(custom, "processing.custom_tokenizer"), **params)
+        return attempt(
+            f"processing.custom_tokenizer: {custom}", imported(custom, "processing.custom_tokenizer"), **params
+        )
     return None
 
 
@@ -64,7 +68,9 @@ class Tokenizer:
         self.size = len(inner) if hasattr(inner, "__len__") else getattr(inner, "vocab_size", None)
         for key in ("eos_id", "pad_id"):
             if self.size and (getattr(settings, key) or 0) >= self.size:
-                raise ValueError(f"processing.{key}: {getattr(settings, key)} is beyond the {self.size} tokens there are.")
+                raise ValueError(
+                    f"processing.{key}: {getattr(settings, key)} is beyond the {self.size} tokens there are."
+                )
         # What the tokenizer puts around a text, such as BOS.
         self.before: list[int] = []
         self.after: list[int] = []

@@ -58,11 +58,13 @@ def _regions(turn: dict[str, Any], settings: Processing, takes_ids: bool) -> lis
             continue
         weight = setting("semantic_loss_weight", index, name, None)
         if name == "image" or not setting("semantic_attention_mask", index, name, True):
-            raise BadRecord(f"the region {name!r} is an image or is hidden from attention, which text rows cannot hold.")
+            raise BadRecord(
+                f"the region {name!r} is an image or is hidden from attention, which text rows cannot hold."
+            )
         if weight is not None and not (isinstance(weight, (int, float)) and 0 <= weight < 2**31 and weight % 1 == 0):
             raise BadRecord(f"the region {name!r} has the loss weight {weight!r}, and the mask holds whole numbers.")
         are_ids = takes_ids and isinstance(text, list) and all(type(each) is int and 0 <= each < 2**31 for each in text)
         if not (isinstance(text, str) or are_ids):
             raise BadRecord(f"the region {name!r} must be text{' or token ids' * takes_ids}, and is {text!r:.60}.")
-        regions.append(Region(text, weight and int(weight)))
+        regions.append(Region(text, None if weight is None else int(weight)))
     return regions

@@ -1,0 +1,91 @@
+"""Batches straight from raw text, which is preprocessed once for each content."""
+
+import fcntl
+import os
+from pathlib import Path
+from typing import Any
+
+from lightning_wse.data._dataset import Mixture
+from lightning_wse.data._files import PARAMS, UNFINISHED
+from lightning_wse.data._preprocess._config import Config, put
+from lightning_wse.data._preprocess._errors import needing_extra
+from lightning_wse.data._processor import GptHDF5MapDataProcessor
+
+
+class RawDatasetProcessor(GptHDF5MapDataProcessor):
+    """Does what `lightning-wse preprocess` does, into a cache. It also takes the map processor's other arguments.
+
+    Args:
+        source: A file or a folder of raw data, or several.
+        tokenizer: A Hugging Face name or folder.
+        read_hook: What a record is: text, chat, prompt_completion_text, prompt_completion_chat, or module:function.
+        max_sequence_length: Tokens in a sample. By default 2048.
+        use_vsl: Whether whole documents share a sample, and are kept apart in attention.
+        preprocessing: The sections of a preprocessing file, for its other settings. The arguments above go over it.
+        cache_dir: By default `lightning_wse/data` in the user's cache folder.
+    """
+
+    def __init__(
+        self,
+        *,
+        source: str | os.PathLike | list[str | os.PathLike] | None = None,
+        tokenizer: str | os.PathLike | None = None,
+        read_hook: str | None = None,
+        max_sequence_length: int | None = None,
+        use_vsl: bool | None = None,
+        preprocessing: dict[str, Any] | None = None,
+        cache_dir: str | os.PathLike | None = None,
+        **kwargs: Any,
+    ) -> None:
+        sources = source and [os.fspath(each) for each in (source if isinstance(source, list) else [source])]
+        own = {
+            "setup.data.source": sources[0] if sources and len(sources) == 1 else sources,
+            "processing.huggingface_tokenizer": tokenizer and os.fspath(tokenizer),
+            "processing.read_hook": read_hook,
+            "processing.max_seq_length": max_sequence_length,
+            "dataset.use_vsl": use_vsl,
+        }
+        self._config = config = Config(
+            put(preprocessing or {}, {key: each for key, each in own.items() if each is not None})
+        )
+        if "output_dir" in config.given["setup"]:
+            raise ValueError("preprocessing.setup.output_dir: the result goes into the cache. Use cache_dir.")
+        if config.mode == "dpo" or config.dataset.training_objective == "mlm" or config.processing.inverted_mask:
+            raise ValueError("preprocessing: DPO, MLM and inverted masks give rows that a decoder cannot train on.")
+        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "lightning_wse", "data")
+        self._cache = Path(cache_dir or default).expanduser()
+        super().__init__(
+            data_dir=self._cache,
+            mixture=None,
+            sort_files=True,
+            max_sequence_length=None,
+            use_vsl=config.dataset.use_vsl,
+            **kwargs,
+        )
+
+    def _open(self) -> Mixture:
+        self._sources = [self._sources[0]._replace(folders=[self._prepared()])]
+        return super()._open()
+
+    def _where(self) -> str:
+        return str(self._config.setup.data.source)
+
+    def _prepared(self) -> Path:
+        with needing_extra():
+            from lightning_wse.data._preprocess._run import Run
+
+            run = Run(self._config, self._cache)
+        fingerprint = run.fingerprint(by_content=True)
+        folder = self._cache / fingerprint
+        if not _is_complete(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            # Other ranks and other runs wait for the one that came first.
+            with (folder / ".turn").open("w") as lock:
+                fcntl.lockf(lock, fcntl.LOCK_EX)
+                if not _is_complete(folder):
+                    run.write(folder, fingerprint, overwrite=True)
+        return folder
+
+
+def _is_complete(folder: Path) -> bool:
+    return (folder / PARAMS).exists() and not (folder / UNFINISHED).exists() and any(folder.glob("*.h5"))
