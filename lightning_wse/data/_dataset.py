@@ -41,8 +41,7 @@ class Mixture:
         slot = index if self._slots is None else int(self._slots[index])
         number = bisect.bisect_right(self._starts, slot) - 1
         source = self.sources[number]
-        start = (slot - self._starts[number]) % len(source)
-        return source.samples(start, start + 1)[0]
+        return source.sample((slot - self._starts[number]) % len(source))
 
 
 class TokenDataset(Dataset[dict[str, Tensor] | Exception]):

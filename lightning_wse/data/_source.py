@@ -52,13 +52,22 @@ class Source:
             self.sequence_length = shape[2]
         total = max(self._starts[-1] - 1, 0) // self.sequence_length if self._is_corpus else self._starts[-1]
         self._ranges = [range(int(total * low), int(total * high)) for low, high in subset]
+        self._length = sum(map(len, self._ranges))
 
     def __len__(self) -> int:
-        return sum(map(len, self._ranges))
+        return self._length
 
     def samples(self, start: int, stop: int) -> np.ndarray:
         """Of shape [samples, rows, length]."""
         return np.concatenate([self._samples(run.start, run.stop) for run in self._runs(start, stop)])
+
+    def sample(self, index: int) -> np.ndarray:
+        """Of shape [rows, length]."""
+        for each in self._ranges:
+            if index < len(each):
+                break
+            index -= len(each)
+        return self._samples(each[index], each[index] + 1)[0]
 
     def survey(self) -> int:
         """Reads all of a small source, or places spread over a large one. Returns a checksum that tells data apart."""
@@ -95,6 +104,8 @@ class Source:
         return samples
 
     def _check_ids(self, ids: np.ndarray, first: int, vocab_size: int) -> None:
+        if ids.min() >= 0 and ids.max() < vocab_size:
+            return
         outside = (ids < 0) | (ids >= vocab_size)
         if not self._is_corpus:
             outside[:, 1] &= ids[:, 1] != _IGNORED_LABEL
@@ -125,7 +136,7 @@ class Source:
             except OSError as error:
                 raise unreadable(self._files[number].path, error) from None
             start = end
-        return np.concatenate(pieces)
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
     def _data(self, number: int) -> h5py.Dataset:
         if self._pid != os.getpid():  # HDF5 handles must not be used across a fork.

@@ -134,3 +134,8 @@ def test_packing_keeps_each_piece_once_and_within_a_row(sizes, pack):
 )
 def test_repair_is_ftfys(parts):
     assert cleaned("".join(parts), Processing()) == ftfy.fix_text("".join(parts))
+
+
+@given(st.text("aZ 1.&<\n'\u2018\u2019\u201c\u201d\u2013\u2014\u2026"), st.sampled_from(["NFC", "NFKC", None]))
+def test_typeset_text_is_repaired_as_by_ftfy(text, form):
+    assert cleaned(text, Processing(ftfy_normalizer=form)) == ftfy.fix_text(text, normalization=form)
