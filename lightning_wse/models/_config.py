@@ -25,7 +25,8 @@ class DecoderConfig:
         rotary_dim: Channels of each head that rotary positions turn. By default a quarter of the head.
         rope_theta: Base of the rotary frequencies.
         pos_scaling_factor: By how much rotary or ALiBi positions are stretched.
-        pos_scaling_type: How rotary positions are stretched: `linear`, `llama3`, `yarn` or `longrope`.
+        pos_scaling_type: How rotary positions are stretched: `linear`, `llama3`, `yarn`, `longrope`, `dynamic` or
+            `dynamic_longrope`.
         pos_scaling_extra_args: The options of that type.
         alibi_trainable_slopes: Whether ALiBi's slopes start at random and are trained.
         num_relative_attention_buckets: Buckets of distances, for relative positions.
@@ -57,6 +58,7 @@ class DecoderConfig:
         clip_qkv: Bounds the magnitude of queries, keys and values.
         attention_sliding_window_length: How many keys a query sees, its own included.
         sliding_window_every_other_decoder_layer: Whether only blocks 1, 3, 5, ... have that window.
+        sliding_window_layers: The blocks that have that window, counted from 0. By default all.
         attention_sink_tokens: So many keys at the start stay visible outside the window.
         mup_base_hidden_size: The `hidden_size` at which hyperparameters were tuned. Turns muP on.
         mup_base_filter_size: The `filter_size` at which they were tuned.
@@ -129,6 +131,7 @@ class DecoderConfig:
     clip_qkv: float | None = None
     attention_sliding_window_length: int | None = None
     sliding_window_every_other_decoder_layer: bool = False
+    sliding_window_layers: list[int] | None = None
     attention_sink_tokens: int | None = None
     mup_base_hidden_size: float | None = None
     mup_base_filter_size: float | None = None
@@ -178,6 +181,24 @@ class DecoderConfig:
         return self.filter_size / (self.mup_base_filter_size or self.filter_size)
 
     @property
+    def head_size(self) -> int:
+        return (self.attention_inner_dim or self.hidden_size) // self.num_heads
+
+    @property
+    def num_kv_groups(self) -> int:
+        """Of a resolved config."""
+        return (self.extra_attention_params or {})["num_kv_groups"]
+
+    @property
+    def windowed_layers(self) -> list[int]:
+        if self.attention_sliding_window_length is None:
+            return []
+        if self.sliding_window_layers is not None:
+            return sorted(set(self.sliding_window_layers))
+        layers = list(range(self.num_hidden_layers))
+        return layers[1::2] if self.sliding_window_every_other_decoder_layer else layers
+
+    @property
     def logits_scale(self) -> float:
         if not self.mup:
             return self.output_logits_scale or 1.0
@@ -206,6 +227,7 @@ class ParallelConfig(DecoderConfig):
     attention_inner_dim: int | None = field(default=None, init=False)
     output_logits_scale: float | None = field(default=None, init=False)
     sliding_window_every_other_decoder_layer: bool = field(default=False, init=False)
+    sliding_window_layers: list[int] | None = field(default=None, init=False)
 
 
 @dataclass(kw_only=True)

@@ -18,6 +18,7 @@ from lightning_wse.models._masks import create_attention_mask
 from lightning_wse.models._metrics import EvalMetrics, TokenBytes
 from lightning_wse.models._moe import SparseMoEBlock
 from lightning_wse.models._norms import get_norm
+from lightning_wse.models._origin import Origin
 from lightning_wse.models._parametrization import DecoderInitializers, decoder_initializers
 from lightning_wse.models._positions import AlibiPositionEmbeddingLayer, RelativePositionEmbeddingLayer
 from lightning_wse.models._resolution import resolve
@@ -29,6 +30,9 @@ from lightning_wse.models._weights import linear, tied_linear
 
 class Decoder(nn.Module):
     """A causal transformer that takes a batch and returns its loss. `config` holds its arguments."""
+
+    # Of pretrained weights. Checkpoints keep it, for the way back to Hugging Face.
+    _origin: Origin | None = None
 
     def __init__(self, config: DecoderConfig) -> None:
         super().__init__()
@@ -139,16 +143,18 @@ class Decoder(nn.Module):
         """Each block's mask, or None where it is plainly causal. Blocks share them."""
         config = self.config
         window, sinks = config.attention_sliding_window_length, config.attention_sink_tokens or 0
-        if window is not None and span is not None:
+        layers = set(config.windowed_layers)
+        if layers and span is not None:
             raise ValueError("attention_sliding_window_length cannot be used with packed rows (attention_span).")
         make = partial(create_attention_mask, positions, attention_span=span, bias=bias, dtype=dtype)
         windowed = None
-        if window is not None and window + sinks < len(positions):
+        if layers and window is not None and window + sinks < len(positions):
             windowed = make(sliding_window_length=window, sink_tokens=sinks)
-            if not config.sliding_window_every_other_decoder_layer:
+            if len(layers) == config.num_hidden_layers:
                 return [windowed] * config.num_hidden_layers
         whole = None if span is None and bias is None else make()
-        return [windowed if index % 2 and windowed is not None else whole for index in range(config.num_hidden_layers)]
+        windowed = whole if windowed is None else windowed
+        return [windowed if index in layers else whole for index in range(config.num_hidden_layers)]
 
 
 class SequentialDecoder(Decoder):
@@ -171,16 +177,20 @@ def _compute_type(x: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(x.device.type) if autocast else x.dtype
 
 
+def rope_of(config: DecoderConfig) -> RotaryPositionEmbeddingHelper:
+    return RotaryPositionEmbeddingHelper(
+        config.max_position_embeddings,
+        config.rotary_dim or 0,
+        rope_theta=config.rope_theta,
+        pos_scaling_factor=config.pos_scaling_factor,
+        pos_scaling_type=config.pos_scaling_type,
+        pos_scaling_extra_args=config.pos_scaling_extra_args,
+    )
+
+
 def _position_helper(config: DecoderConfig, fill: Initializer) -> nn.Module | None:
     if config.position_embedding_type == "rotary":
-        return RotaryPositionEmbeddingHelper(
-            config.max_position_embeddings,
-            config.rotary_dim or 0,
-            rope_theta=config.rope_theta,
-            pos_scaling_factor=config.pos_scaling_factor,
-            pos_scaling_type=config.pos_scaling_type,
-            pos_scaling_extra_args=config.pos_scaling_extra_args,
-        )
+        return rope_of(config)
     if config.position_embedding_type == "alibi":
         return AlibiPositionEmbeddingLayer(
             config.num_heads,
@@ -200,7 +210,7 @@ def _block(config: DecoderConfig, fills: DecoderInitializers, index: int) -> Tra
         config.num_heads,
         config.attention_inner_dim,
         config.attention_dropout_rate or 0.0,
-        num_kv_groups=(config.extra_attention_params or {})["num_kv_groups"],
+        num_kv_groups=config.num_kv_groups,
         use_projection_bias=config.use_projection_bias_in_attention,
         use_ffn_bias=config.use_ffn_bias_in_attention,
         attention_type=config.attention_type,

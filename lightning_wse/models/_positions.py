@@ -41,6 +41,12 @@ class FixedPositionEmbeddingLayer(nn.Module):
         return F.embedding(positions, self.fpe)
 
 
+def alibi_slopes(num_heads: int) -> list[list[float]]:
+    power = 1 << (num_heads.bit_length() - 1)
+    steps = [*range(2, 2 * power + 1, 2), *range(1, 2 * power, 2)][:num_heads]
+    return [[2 ** (-4 * step / power)] for step in steps]
+
+
 class AlibiPositionEmbeddingLayer(nn.Module):
     """Maps the positions of queries and keys to a bias, `[heads, queries, keys]`, that falls with their distance.
 
@@ -55,9 +61,7 @@ class AlibiPositionEmbeddingLayer(nn.Module):
         check_sizes(num_heads=num_heads)
         check_positive(scaling_factor=scaling_factor)
         self.scaling_factor = scaling_factor
-        power = 1 << (num_heads.bit_length() - 1)
-        steps = [*range(2, 2 * power + 1, 2), *range(1, 2 * power, 2)][:num_heads]
-        slopes = torch.tensor([[2 ** (-4 * step / power)] for step in steps])
+        slopes = torch.tensor(alibi_slopes(num_heads))
         if alibi_trainable_slopes:
             nn.init.xavier_uniform_(slopes)
         self.slopes = nn.Parameter(slopes, requires_grad=alibi_trainable_slopes)

@@ -101,6 +101,12 @@ def _check_combinations(config: DecoderConfig) -> None:
             raise ValueError(
                 "attention_sink_tokens needs attention_sliding_window_length: without it no key is hidden."
             )
+    if (layers := config.sliding_window_layers) is not None:
+        if config.sliding_window_every_other_decoder_layer:
+            raise ValueError("Give sliding_window_layers or sliding_window_every_other_decoder_layer, not both.")
+        if not isinstance(layers, list | tuple) or any(each not in range(config.num_hidden_layers) for each in layers):
+            last = config.num_hidden_layers - 1
+            raise ValueError(f"sliding_window_layers is {layers!r:.80}; give a list of blocks from 0 to {last}.")
     if config.parallel and config.pos_scaling_type.lower() == "llama3":
         raise ValueError("pos_scaling_type='llama3' is not for parallel blocks; use 'linear', 'yarn' or 'longrope'.")
 
@@ -118,7 +124,7 @@ def _warn_of_idle_keys(config: DecoderConfig) -> None:
         "mup_base_hidden_size": (config.mup, "output_logits_alpha scale_output_logits_by_d"),
         "attention_sliding_window_length": (
             config.attention_sliding_window_length is not None,
-            "sliding_window_every_other_decoder_layer",
+            "sliding_window_every_other_decoder_layer sliding_window_layers",
         ),
         "compute_eval_metrics": (config.compute_eval_metrics, "token_bytes"),
     }

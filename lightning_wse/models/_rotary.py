@@ -1,5 +1,6 @@
 """Rotary positions in Model Zoo's interleaved layout: channels 2i and 2i + 1 form a pair."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -33,7 +34,8 @@ class RotaryPositionEmbeddingHelper(nn.Module):
         rotary_dim: Channels of each head that turn.
         rope_theta: Base of the frequencies.
         pos_scaling_factor: By how much the context is stretched.
-        pos_scaling_type: `linear`, `llama3`, `yarn` or `longrope`.
+        pos_scaling_type: `linear`, `llama3`, `yarn` or `longrope`; or `dynamic` or `dynamic_longrope`, which follow
+            the length of the sequence.
         pos_scaling_extra_args: The options of that type.
     """
 
@@ -57,13 +59,21 @@ class RotaryPositionEmbeddingHelper(nn.Module):
         for key, value in options.items():
             _check_option(key, value, pairs=rotary_dim // 2)
         plain = [rope_theta ** (-channel / rotary_dim) for channel in range(0, rotary_dim, 2)]
-        # Python numbers: a buffer would be rounded when the model is cast to 16 bits.
-        self.frequencies, self.amplitude = scaling(
-            _Unscaled(plain, rope_theta, pos_scaling_factor, max_position_embeddings), **options
+        self._unscaled = _Unscaled(
+            plain, rope_theta, pos_scaling_factor, max_position_embeddings, max_position_embeddings
         )
+        self._scale = functools.partial(scaling, **options)
+        self._follows_length = scaling in (_dynamic, _dynamic_longrope)
+        # Python numbers: a buffer would be rounded when the model is cast to 16 bits.
+        self.frequencies, self.amplitude = self._scale(self._unscaled)
+
+    def _frequencies_at(self, length: int) -> list[float]:
+        return self._scale(self._unscaled._replace(length=length))[0] if self._follows_length else self.frequencies
 
     def forward(self, positions: Tensor) -> Rotation:
-        frequencies = torch.tensor(self.frequencies, dtype=torch.float32, device=positions.device)
+        frequencies = torch.tensor(
+            self._frequencies_at(positions.shape[-1]), dtype=torch.float32, device=positions.device
+        )
         angles = positions[..., None, None] * frequencies
         cos, sin = angles.cos() * self.amplitude, angles.sin() * self.amplitude
         return Rotation(_interleave(cos, cos), _interleave(-sin, sin))
@@ -88,6 +98,7 @@ class _Unscaled(NamedTuple):
     theta: float
     factor: float
     longest: int
+    length: int
 
     def blend(self, kept: list[float]) -> list[float]:
         """Each frequency, between itself where `kept` is 1 and itself over the factor where it is 0."""
@@ -160,9 +171,36 @@ def _longrope(
     return [each / by for each, by in zip(rope.frequencies, divisors, strict=True)], attention_factor or amplitude
 
 
+def _dynamic(rope: _Unscaled, *, original_max_position_embeddings: float) -> _Scaled:
+    """NTK scaling: the base grows until the slowest pair is stretched by ``stretch``."""
+    stretch = 1 + rope.factor * max(rope.length / original_max_position_embeddings - 1, 0)
+    last = max(len(rope.frequencies) - 1, 1)
+    return [each * stretch ** (-pair / last) for pair, each in enumerate(rope.frequencies)], 1.0
+
+
+def _dynamic_longrope(
+    rope: _Unscaled,
+    *,
+    original_max_position_embeddings: float,
+    long_factor: list[float],
+    short_factor: list[float],
+    attention_factor: float | None = None,
+) -> _Scaled:
+    divisors = long_factor if rope.length > original_max_position_embeddings else short_factor
+    return _longrope(
+        rope,
+        original_max_position_embeddings=original_max_position_embeddings,
+        long_factor=divisors,
+        short_factor=divisors,
+        attention_factor=attention_factor,
+    )
+
+
 _SCALINGS: dict[str, Callable[..., _Scaled]] = {
     "linear": _linear,
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,
+    "dynamic": _dynamic,
+    "dynamic_longrope": _dynamic_longrope,
 }
