@@ -10,6 +10,7 @@ from lightning_wse.callbacks._debug_args_path import DebugArgsPath
 from lightning_wse.callbacks._dump_activations import DumpActivations
 from lightning_wse.callbacks._dump_available_tensor_names import DumpAvailableTensorNames
 from lightning_wse.callbacks._email_notification import EmailNotification
+from lightning_wse.callbacks._export_to_hugging_face import ExportToHuggingFace
 from lightning_wse.callbacks._flags import GlobalFlags, ScopedTrainFlags, ScopedValidateFlags
 from lightning_wse.callbacks._globals import register_global_callback
 from lightning_wse.callbacks._hf_cache_dir import HFCacheDir
@@ -41,6 +42,7 @@ __all__ = [
     "DumpActivations",
     "DumpAvailableTensorNames",
     "EmailNotification",
+    "ExportToHuggingFace",
     "GlobalFlags",
     "HFCacheDir",
     "KeepNCheckpoints",

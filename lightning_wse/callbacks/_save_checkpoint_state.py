@@ -10,6 +10,7 @@ from lightning_wse.callbacks._plain_view import PlainView
 from lightning_wse.callbacks._view import TrainerView
 from lightning_wse.formats import load_mdl
 from lightning_wse.models._checks import check_sizes
+from lightning_wse.models._description import KEY as DESCRIPTION
 from lightning_wse.plugin._checkpoint_reader import LIGHTNING_VERSION
 
 _FIELDS = {"checkpoint_states", "ckpt_name", "step"}
@@ -76,11 +77,15 @@ class SaveCheckpointState(Callback):
         name = self.checkpoint_name.format(checkpoint_states=states, ckpt_name=ckpt_name, step=step)
         if name == ckpt_name:
             raise ValueError(f"checkpoint_name gives {name!r}, which would replace the whole checkpoint. Add a prefix.")
+        # Weights can be converted only with their description.
+        described = {DESCRIPTION} if "model" in self.checkpoint_states else set()
         if state is None and isinstance(trainer, PlainView):
             state = trainer.lightning.strategy.checkpoint_io.load_checkpoint(source, weights_only=True)
         elif state is None:
-            state = load_mdl(source, entries=[k for n in self.checkpoint_states for k in entries.keys_of(trainer, n)])
+            wanted = {key for each in self.checkpoint_states for key in entries.keys_of(trainer, each)}
+            state = load_mdl(source, entries=wanted | described)
         keys = entries.selected(trainer, self.checkpoint_states, state, "checkpoint_states") | {LIGHTNING_VERSION}
+        keys |= described
         trainer._write_checkpoint({key: state[key] for key in state if key in keys}, os.path.join(folder, name))
 
 

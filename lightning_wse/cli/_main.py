@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_wse.cli._catalog import list_recipes, pull_recipe
+from lightning_wse.cli._checkpoint import add_checkpoint_commands
 from lightning_wse.recipe import _commands
 from lightning_wse.recipe._builder import TRAINER_COMMANDS
 from lightning_wse.recipe._errors import describe_mistake
@@ -18,29 +19,28 @@ _RECIPE = "RECIPE is a native recipe or a Model Zoo trainer file. Options that `
 def main(args: Sequence[str] | None = None) -> int:
     """Run ``lightning-wse`` with ``args`` (by default the process's own) and return its exit status."""
     try:
-        _dispatch(list(sys.argv[1:] if args is None else args))
+        return _dispatch(list(sys.argv[1:] if args is None else args))
     except Exception as error:
         message = describe_mistake(error)
         if message is None or sys.flags.dev_mode:
             raise
         print(f"lightning-wse: error: {message}", file=sys.stderr)
         return 2
-    return 0
 
 
-def _dispatch(args: list[str]) -> None:
+def _dispatch(args: list[str]) -> int:
     # `python -m` puts the working directory on the path, but a console script does not.
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
     if args and args[0] in TRAINER_COMMANDS:
         _commands.run(args[0], args[1:])
-        return
+        return 0
     parser = _parser()
     options, rest = parser.parse_known_args(args)
     if "with_recipe" in options:
         options.with_recipe(options, rest)
-    else:
-        options.run(parser.parse_args(args))
+        return 0
+    return options.run(parser.parse_args(args)) or 0
 
 
 def _add_recipe_command(commands: Any, name: str, summary: str, run: Any, *aliases: str) -> argparse.ArgumentParser:
@@ -79,6 +79,7 @@ def _parser() -> argparse.ArgumentParser:
         "--ckpt_paths", nargs="+", action="extend", default=[], metavar="PATH", help="Checkpoints, or globs of them."
     )
     _add_plan(commands, "plan")
+    add_checkpoint_commands(commands)
 
     summary = "Recipes: `config list` and `config pull` for bundled ones, `config validate` and `config convert`."
     config = commands.add_parser("config", help=summary, description=summary)

@@ -11,12 +11,13 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_wse.formats._mdl_writer import prepare
 from lightning_wse.formats._plain_data import Note, from_plain, to_plain
+from lightning_wse.models._description import KEY as MODEL
 
 KEY = "wse_lightning"
 VERSION = 1
 # In a checkpoint made from a file that Lightning did not save: the entries that were of no use to it.
 LEFT_OUT = "wse_left_out"
-_RENAMED = {"state_dict": "model", "lr_schedulers": "schedulers", "global_step": "global_step"}
+_RENAMED = {"state_dict": "model", "lr_schedulers": "schedulers", "global_step": "global_step", MODEL: MODEL}
 _HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
 
 
@@ -84,7 +85,8 @@ def from_model_zoo(state: dict[str, Any], path: str | os.PathLike[str]) -> dict[
             "pytorch-lightning_version": pl.__version__,
             "optimizer_states": [],
             "lr_schedulers": [],
-            LEFT_OUT: [key for key in state if key not in ("model", "__metadata__")],
+            LEFT_OUT: [key for key in state if key not in ("model", "__metadata__", MODEL)],
+            **({MODEL: state[MODEL]} if MODEL in state else {}),
         }
     found = own.get("version") if isinstance(own, dict) else None
     if found != VERSION:

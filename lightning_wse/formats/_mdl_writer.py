@@ -29,6 +29,7 @@ from lightning_wse.formats._mdl_layout import (
     pieces,
 )
 from lightning_wse.formats._pickled import SCALARS
+from lightning_wse.models._deferred import Deferred
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -75,6 +76,8 @@ def prepare(state: Mapping[Any, Any], path: str | os.PathLike[str]) -> Callable[
 def _leaf(value: Any, entry: str) -> _Leaf:
     if isinstance(value, torch.Tensor):
         return _tensor(value, entry)
+    if isinstance(value, Deferred):
+        return _dense(value.like, value.load)
     if value is None:
         return _Leaf({TYPE: "NoneH5Type"})
     if isinstance(value, str):
@@ -121,6 +124,11 @@ def _tensor(tensor: torch.Tensor, entry: str) -> _Leaf:
     wrapped = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     if wrapped or tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
         raise ValueError(f"the tensor {entry!r} is sparse, quantized, nested or wrapped. Make it a plain dense one")
+    return _dense(tensor, tensor.detach)
+
+
+def _dense(tensor: torch.Tensor, load: Callable[[], torch.Tensor]) -> _Leaf:
+    """``tensor`` gives the shape and the type, and ``load`` the values once they are due."""
     attributes = {TYPE: "TorchTensorH5Type", "is_bfloat16": tensor.dtype is torch.bfloat16}
     stored = tensor.dtype
     if _numpy_dtype(stored) is None:
@@ -129,8 +137,9 @@ def _tensor(tensor: torch.Tensor, entry: str) -> _Leaf:
             attributes[ORIGINAL] = str(tensor.dtype).removeprefix("torch.")
 
     def data() -> Iterator[np.ndarray]:
+        values = load()
         for index in pieces(tuple(tensor.shape), tensor.itemsize):
-            piece = tensor.detach()[index].resolve_conj().resolve_neg().view(stored).cpu().contiguous()
+            piece = values[index].resolve_conj().resolve_neg().view(stored).cpu().contiguous()
             # Tensor.numpy would mark the storage as one that can never be resized.
             yield np.from_dlpack(piece)
 

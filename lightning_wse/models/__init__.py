@@ -16,6 +16,7 @@ from lightning_wse.models._positions import (
     LearnedPositionEmbeddingLayer,
     RelativePositionEmbeddingLayer,
 )
+from lightning_wse.models._pretrained import PretrainedLanguageModel, PretrainedModel
 from lightning_wse.models._rotary import RotaryPositionEmbeddingHelper
 from lightning_wse.models._routing import Routing
 from lightning_wse.models._transformer import (
@@ -42,6 +43,8 @@ __all__ = [
     "MultiheadAttention",
     "ParallelDecoder",
     "PerplexityMetric",
+    "PretrainedLanguageModel",
+    "PretrainedModel",
     "RelativePositionEmbeddingLayer",
     "RotaryPositionEmbeddingHelper",
     "Routing",

@@ -16,10 +16,12 @@ from torch.optim.lr_scheduler import LRScheduler
 from lightning_wse import _summaries
 from lightning_wse.models._config import DecoderConfig, ParallelConfig
 from lightning_wse.models._decoder import Decoder, ParallelDecoder, SequentialDecoder
+from lightning_wse.models._description import add_entry, inherit_origin
 from lightning_wse.models._loss import ratio
 from lightning_wse.models._metrics import EvalMetrics
 from lightning_wse.models._moe import MoEConfig
 from lightning_wse.models._parametrization import lr_adjustment_groups
+from lightning_wse.models._transformers_decoder import TransformersDecoder
 from lightning_wse.optim._base import RATE_FACTOR
 from lightning_wse.optim._build import build_schedulers
 
@@ -33,7 +35,7 @@ class LanguageModel(LightningModule):
         parallel_blocks: Builds a `ParallelDecoder`, with its defaults, instead of a `SequentialDecoder`.
     """
 
-    model: Decoder
+    model: Decoder | TransformersDecoder
 
     def __init__(
         self,
@@ -52,6 +54,11 @@ class LanguageModel(LightningModule):
             self.model = ParallelDecoder(**decoder)
         else:
             self.model = SequentialDecoder(**decoder)
+        self._train_with(optimizer, lr_scheduler)
+
+    def _train_with(
+        self, optimizer: Callable[[Iterable], Optimizer], lr_scheduler: Callable[[Optimizer], LRScheduler] | None
+    ) -> None:
         self._make_optimizer = optimizer
         self._make_scheduler = lr_scheduler
         self._metrics: dict[int | None, EvalMetrics | None] = {}  # By loader.
@@ -91,6 +98,12 @@ class LanguageModel(LightningModule):
 
     def on_test_epoch_end(self) -> None:
         self._log_metrics("test_")
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        add_entry(checkpoint, self)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        inherit_origin(self, checkpoint)
 
     def lr_adjustment_groups(self) -> dict[str, tuple[list[str], float]]:
         """For each group, globs on parameter names and a factor on the learning rate."""

@@ -11,12 +11,13 @@ from lightning_wse.models._config import MptConfig
 from lightning_wse.models._decoder import Decoder, ParallelDecoder, SequentialDecoder
 from lightning_wse.models._metrics import EvalMetrics
 from lightning_wse.models._parametrization import lr_adjustment_groups
+from lightning_wse.models._transformers_decoder import TransformersDecoder
 
 _GENERATION_KEYS = ("start_token", "stop_sequences", "max_tokens", "temperature", "top_k", "top_p", "loop_dim")
 
 
-class _DecoderModel(nn.Module):
-    def __init__(self, decoder: Decoder) -> None:
+class DecoderModel(nn.Module):
+    def __init__(self, decoder: Decoder | TransformersDecoder) -> None:
         super().__init__()
         self.model = decoder
         self.vocab_size = decoder.config.vocab_size
@@ -46,14 +47,14 @@ class _DecoderModel(nn.Module):
         return self.model.new_metrics()
 
 
-class Gpt2Model(_DecoderModel):
+class Gpt2Model(DecoderModel):
     """Holds a `SequentialDecoder` as `model`, and takes its arguments. Called with a batch, it returns the loss."""
 
     def __init__(self, **keys: Any) -> None:
         super().__init__(SequentialDecoder(**keys))
 
 
-class GptjModel(_DecoderModel):
+class GptjModel(DecoderModel):
     """Holds a `ParallelDecoder` as `model`, and takes its arguments. Called with a batch, it returns the loss."""
 
     def __init__(self, **keys: Any) -> None:
@@ -64,4 +65,4 @@ class MptModel(Gpt2Model):
     """A `Gpt2Model` with the defaults of transformers' MPT: ALiBi, no biases and no dropout."""
 
     def __init__(self, **keys: Any) -> None:
-        _DecoderModel.__init__(self, Decoder(MptConfig(**keys)))
+        DecoderModel.__init__(self, Decoder(MptConfig(**keys)))

@@ -17,6 +17,8 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.optim import Optimizer
 
 from lightning_wse import WSEStrategy
+from lightning_wse.callbacks import Callback
+from lightning_wse.models import LanguageModel
 from lightning_wse.plugin._lightning import phases as loops
 from lightning_wse.recipe._builder import quietly
 from lightning_wse.recipe._errors import UsageError, under_key
@@ -47,7 +49,8 @@ class Outline:
     @property
     def is_complete(self) -> bool:
         """False if layers may still be added once the data is known."""
-        return self.phase.keeps_own_checkpoints or not is_overridden("setup", self.model)
+        adds_none = type(self.model).setup is LanguageModel.setup or not is_overridden("setup", self.model)
+        return self.phase.keeps_own_checkpoints or adds_none
 
     @property
     def folder(self) -> Path:
@@ -180,6 +183,11 @@ def _complete_model(phase: Phase, trainer: Trainer, data: LightningDataModule | 
             phase.notify(f"model: its `setup` cannot run yet ({error!r:.200}), so its layers are not checked.")
             return model
     model.configure_model()
+    # As in the run, so that LoRA's adapters are counted and carried.
+    for callback in () if phase.keeps_own_checkpoints else trainer.callbacks:  # type: ignore[attr-defined]
+        if isinstance(callback, Callback):
+            with under_key("trainer.callbacks"):
+                callback._prepare_model(model)
     freeze(model, globs)
     return model
 

@@ -18,6 +18,7 @@ from lightning_wse.recipe import _progress
 from lightning_wse.recipe._backend import Backend, Boundaries, lock
 from lightning_wse.recipe._check import Outline, compare_weights, shapes_of
 from lightning_wse.recipe._errors import UsageError, under_key
+from lightning_wse.recipe._exports import check_exports
 from lightning_wse.recipe._handover import KEY, Handover, end_phase, read_checkpoint
 from lightning_wse.recipe._logs import OneLog
 from lightning_wse.recipe._phase import Phase, notify
@@ -55,6 +56,7 @@ class Run:
             for outline in self._outlines[start:]:
                 outline.check_data()
                 self._check_named_checkpoint(outline, start)
+            check_exports(self._outlines[start:])
             lock(stack, folders)
             for outline in self._outlines[start:]:
                 with outline.phase.placing_errors():

@@ -11,6 +11,7 @@ from lightning.pytorch import Trainer
 from lightning_wse.recipe import _self_managed_progress as progress
 from lightning_wse.recipe._backend import Backend, Boundaries, lock
 from lightning_wse.recipe._check import Outline, freeze
+from lightning_wse.recipe._exports import check_exports
 from lightning_wse.recipe._phase import Phase, notify
 from lightning_wse.recipe._recipe import Recipe
 from lightning_wse.recipe._record import Entry, Record
@@ -78,6 +79,7 @@ class SelfManagedRun:
             # An interrupted phase may no longer need what it started from, and says so itself if it does.
             named = [None if restart and each is remaining[0] else self._named_checkpoint(each) for each in remaining]
             check_files(remaining, named)
+            check_exports(remaining)
             lock(stack, records if writes else ())
             for outline in remaining:
                 with outline.phase.placing_errors():

@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from lightning_wse.callbacks import Callback, LoadCheckpointStates
 from lightning_wse.callbacks._checkpoint import Checkpoint
+from lightning_wse.models._description import add_entry, inherit_origin
 from lightning_wse.plugin import _checkpoint_mdl
 from lightning_wse.plugin._checkpoint_reader import CheckpointError
 from lightning_wse.streaming._engine import Engine
@@ -96,6 +97,7 @@ class Saving(Steps):
         callbacks = {each.state_key: each.state_dict() for each in self._stateful_callbacks()}
         state[KEY] = {"version": VERSION, "fit": bookmark.fit, "ranks": places, "callbacks": callbacks}
         state[KEY] |= self._configured
+        add_entry(state, self.model)
         self.call("on_save_checkpoint", state)
         self.call("postprocess_checkpoint", state)
         return state
@@ -133,6 +135,7 @@ class Saving(Steps):
         self.logger.info(f"{'Resuming from' if restart else 'Loading' if held is None else 'Going on from'} {source}")
         with self._reading(source, held) as state:
             own = _own_entry(state, source)
+            inherit_origin(self.model, state)
             for callback in self.all_callbacks:
                 # It chooses what a run starts from. A run that was interrupted needs everything.
                 skipped = restart and isinstance(callback, LoadCheckpointStates)

@@ -17,7 +17,7 @@ from lightning_wse.callbacks._loops import GradientAccumulation
 from lightning_wse.callbacks._outputs import as_outputs
 from lightning_wse.callbacks._precision import Precision
 from lightning_wse.callbacks._view import TrainerView, scalars_of
-from lightning_wse.models import Gpt2Model, GptjModel
+from lightning_wse.models._zoo_models import DecoderModel
 from lightning_wse.plugin._lightning.hooks import call_hook
 from lightning_wse.plugin._strategy import WSEStrategy
 
@@ -133,7 +133,7 @@ class Steps(TrainerView):
 
     def _whole_batch_arguments(self, batch: Any) -> dict[str, Any]:
         """A mean of the ranks' means would not be the mean over the batch's tokens."""
-        if self._running is None or self._running.world_size == 1 or not isinstance(self.model, (Gpt2Model, GptjModel)):
+        if self._running is None or self._running.world_size == 1 or not isinstance(self.model, DecoderModel):
             return {}
         return {"num_tokens": self._running.strategy.reduce(batch["attention_mask"].sum().float())}
 

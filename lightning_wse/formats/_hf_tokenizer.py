@@ -1,0 +1,58 @@
+"""The tokenizer and the generation config that go with an export."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from lightning_wse.models._hf import _hub
+from lightning_wse.models._origin import Origin
+
+_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+
+
+class Companions:
+    """Loaded at once, so that a tokenizer that is missing shows before the weights are written."""
+
+    def __init__(self, config: dict[str, Any], origin: Origin | None, tokenizer: str | None) -> None:
+        self.config = config
+        self.tokenizer: Any = None
+        self._generation = origin.generation_config if origin else None
+        if tokenizer is not None:
+            self._replace(_hub.locate(tokenizer))
+        elif origin is not None and origin.has_tokenizer:
+            advice = "The model came from there. If it has moved, name its tokenizer with the option `tokenizer`."
+            self.tokenizer = _load(origin.source, advice)
+            self._generation = self._generation or _hub.read_json(origin.source, _hub.GENERATION)
+        # A limit that was the model's follows a context that has been extended.
+        limits = [each.get("max_position_embeddings") for each in (origin.config if origin else {}, config)]
+        if self.tokenizer is not None and all(limits) and self.tokenizer.model_max_length == limits[0]:
+            self.tokenizer.model_max_length = limits[1]
+
+    def _replace(self, source: str) -> None:
+        self.tokenizer = _load(source, "Name a tokenizer's folder, or its name on the hub.")
+        size = self.config.get("vocab_size")
+        if size is not None and len(self.tokenizer) > size:
+            raise ValueError(
+                f"the tokenizer {source} has {len(self.tokenizer)} tokens, and the model only {size}. "
+                "Name the one that the model was trained with."
+            )
+        ids = {name: getattr(self.tokenizer, name) for name in _IDS}
+        self.config = self.config | ids
+        own = {name: value for name, value in ids.items() if value is not None}
+        rest = {key: value for key, value in (self._generation or {}).items() if key not in _IDS}
+        self._generation = _hub.read_json(source, _hub.GENERATION) or rest | own
+
+    def save(self, folder: Path) -> None:
+        if self.tokenizer is not None:
+            self.tokenizer.save_pretrained(folder)
+        if self._generation:
+            (folder / _hub.GENERATION).write_text(json.dumps(self._generation, indent=2) + "\n")
+
+
+def _load(source: str, advice: str) -> Any:
+    # Given only a model's config, transformers would make up an empty tokenizer.
+    if not _hub.has_tokenizer(source):
+        raise ValueError(f"there is no tokenizer at {source}. {advice}")
+    auto = _hub.library().AutoTokenizer
+    problem = f"the tokenizer {source} cannot be loaded"
+    return _hub.attempt(problem, lambda: auto.from_pretrained(source, trust_remote_code=False), advice)

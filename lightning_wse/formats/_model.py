@@ -1,0 +1,100 @@
+"""A model from any source, as its description and weights that are read when their turn comes."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from lightning_wse.models._deferred import Weights, check_shapes, derived, held_weights, widened
+from lightning_wse.models._description import Adapter, Description
+from lightning_wse.models._hf import _hub
+from lightning_wse.models._hf._families import native_keys
+from lightning_wse.models._hf._layout import to_ours
+from lightning_wse.models._keys import HEAD, TABLE, config_of, expected_weights
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    """The weights have the names that they have in the decoder, or in the transformers model."""
+
+    description: Description
+    weights: Weights
+
+
+def from_hugging_face(name: str, *, native: bool = False) -> Model:
+    """It is plain already."""
+    origin = _hub.read_origin(name)
+    try:
+        if native:
+            native_keys(origin.config)  # A refusal comes before the download.
+        model = Model(Description(False, origin.config, origin=origin), _hub.read_weights(origin.source))
+        return as_native(model) if native else model
+    except ValueError as error:
+        raise ValueError(str(error) if origin.source in str(error) else f"{name}: {error}") from None
+
+
+def from_state(description: Description, state: Mapping[str, Any]) -> Model:
+    """With or without the prefix of the module around the decoder."""
+    weights = held_weights(state)
+    for prefix in ("model.",) if description.native else ("model.lm.", "lm."):
+        weights = {name.removeprefix(prefix): each for name, each in weights.items()}
+    return Model(description, weights)
+
+
+def as_native(model: Model) -> Model:
+    if model.description.native:
+        return model
+    config = model.description.config
+    keys = native_keys(config)
+    return Model(dataclasses.replace(model.description, native=True, config=keys), to_ours(model.weights, config))
+
+
+def plain(model: Model) -> Model:
+    """The same function, with sparsity masks applied and adapters merged."""
+    description, weights = model.description, dict(model.weights)
+    config = dict(description.config)
+    for name in [name for name in weights if name.endswith("_mask") and name.removesuffix("_mask") in weights]:
+        weight = name.removesuffix("_mask")
+        weights[weight] = derived(Tensor.mul, weights[weight], weights.pop(name))
+    adapted = [name.removesuffix(".lora_A") for name in weights if name.endswith(".lora_A")]
+    for layer in adapted:
+        if layer not in description.adapters:
+            raise ValueError(
+                f"{layer} has LoRA adapters, but their settings are not stored. "
+                "Give --config with the file that has the run's lora_params."
+            )
+        parts = [weights.pop(f"{layer}.{name}", None) for name in ("weight", "lora_A", "lora_B")]
+        if None in parts:
+            raise ValueError(f"{layer} has lora_A, but lacks its weight or lora_B.")
+        weights[f"{layer}.weight"] = derived(
+            functools.partial(_merged, description.adapters[layer]), *filter(None, parts)
+        )
+    if not description.native:
+        return _with_their_ties(Description(False, config, origin=description.origin), weights, adapted)
+    # Each of the two has adapters of its own.
+    if {TABLE, HEAD} & {f"{layer}.weight" for layer in adapted}:
+        config["share_embedding_weights"] = False
+    expected = expected_weights(config_of(config))
+    # Model Zoo saves a shared weight under each name, and some tools under only one.
+    first = {each: weights[name] for name, each in reversed(expected.items()) if name in weights}
+    weights |= {name: first[each] for name, each in expected.items() if each in first}
+    check_shapes(weights, expected)
+    return Model(Description(True, config, origin=description.origin), {name: weights[name] for name in expected})
+
+
+def _merged(adapter: Adapter, weight: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    left, right = (a.T, b.T) if adapter.transposed else (b, a)
+    wide = widened(weight)
+    return wide.addmm(left.to(wide.dtype), right.to(wide.dtype), alpha=adapter.scale).to(weight.dtype)
+
+
+def _with_their_ties(description: Description, weights: Weights, adapted: list[str]) -> Model:
+    """A .mdl file has a copy of a tied weight under each name, so the ties are taken from the architecture."""
+    config = _hub.config_from(description.config)
+    ties = _hub.skeleton(config).all_tied_weights_keys
+    if {*ties, *ties.values()} & {f"{layer}.weight" for layer in adapted}:
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+        return Model(dataclasses.replace(description, config=_hub.config_data(config)), weights)
+    return Model(description, {name: each for name, each in weights.items() if ties.get(name) not in weights})

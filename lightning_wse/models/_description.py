@@ -1,0 +1,97 @@
+"""What a checkpoint says about its model, so that it can be converted without the recipe."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from lightning_wse.models._decoder import Decoder
+from lightning_wse.models._hf._hub import config_data
+from lightning_wse.models._keys import keys_of
+from lightning_wse.models._origin import Origin
+from lightning_wse.models._transformers_decoder import TransformersDecoder
+
+KEY = "wse_model"
+VERSION = 1
+
+
+class Adapter(NamedTuple):
+    scale: float
+    transposed: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Description:
+    """``config`` has our decoder's keys if ``native``, and otherwise transformers'. Layers are named as in either."""
+
+    native: bool
+    config: dict[str, Any]
+    adapters: dict[str, Adapter] = dataclasses.field(default_factory=dict)
+    origin: Origin | None = None
+
+    @property
+    def prefix(self) -> str:
+        """Of the weights' names in a checkpoint."""
+        return "model." if self.native else "model.lm."
+
+    def entry(self) -> dict[str, Any]:
+        data = {
+            "implementation": "native" if self.native else "transformers",
+            "config": self.config,
+            "adapters": {name: each._asdict() for name, each in self.adapters.items()},
+            "origin": self.origin and self.origin._asdict(),
+        }
+        # As text, since a .mdl file would take a dataset for each value.
+        return {"version": VERSION, "description": json.dumps(data, default=str)}
+
+
+def read_entry(checkpoint: Mapping[str, Any]) -> Description | None:
+    entry = checkpoint.get(KEY)
+    if entry is None:
+        return None
+    if (found := entry.get("version") if isinstance(entry, Mapping) else None) != VERSION:
+        raise ValueError(
+            f"the checkpoint's entry {KEY!r} has format version {found!r}, and this release reads version {VERSION}. "
+            "Upgrade lightning-wse."
+        )
+    try:
+        data = json.loads(entry["description"])
+        adapters = {name: Adapter(**each) for name, each in data["adapters"].items()}
+        origin = data["origin"] and Origin(**data["origin"])
+        return Description(data["implementation"] == "native", {**data["config"]}, adapters, origin)
+    except (LookupError, TypeError, AttributeError, ValueError) as error:
+        raise ValueError(f"the checkpoint's entry {KEY!r} is damaged ({error!r:.100}). Use another copy.") from None
+
+
+def decoder_in(module: nn.Module) -> Decoder | TransformersDecoder | None:
+    candidates = (module, getattr(module, "model", None))
+    return next((each for each in candidates if isinstance(each, Decoder | TransformersDecoder)), None)
+
+
+def describe(module: nn.Module) -> Description | None:
+    decoder = decoder_in(module)
+    if decoder is None:
+        return None
+    native = isinstance(decoder, Decoder)
+    layers: dict[str, Any] = dict((decoder if native else decoder.lm).named_modules())  # type: ignore[union-attr]
+    adapters = {
+        name: Adapter(each._lora.config.scale, each._lora._transposed)
+        for name, each in layers.items()
+        if hasattr(each, "_lora")
+    }
+    config = keys_of(decoder.config) if native else config_data(decoder.lm.config)  # type: ignore[union-attr]
+    return Description(native, config, adapters, decoder._origin)
+
+
+def add_entry(checkpoint: dict[str, Any], module: nn.Module) -> None:
+    if (description := describe(module)) is not None:
+        checkpoint[KEY] = description.entry()
+
+
+def inherit_origin(module: nn.Module, checkpoint: Mapping[str, Any]) -> None:
+    """A model that loads converted weights comes from where they do."""
+    decoder = decoder_in(module)
+    if decoder is not None and (saved := read_entry(checkpoint)) is not None:
+        decoder._origin = decoder._origin or saved.origin

@@ -1,0 +1,29 @@
+"""The families that the native decoder can stand for."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lightning_wse.models._hf._family import Family
+from lightning_wse.models._hf._gpt_families import Bloom, Falcon, Gpt2, GptBigCode, GptJ, GptNeoX, Mpt
+from lightning_wse.models._hf._hub import config_from
+from lightning_wse.models._hf._llama_families import Gemma2, Llama, Mistral, Mixtral
+from lightning_wse.models._keys import Keys, config_of, keys_of
+
+# Of several that can express a model, an export takes the first.
+FAMILIES: dict[str, Family] = {
+    kind.model_type: kind()
+    for kind in (Gpt2, Llama, Mistral, Mixtral, Gemma2, Bloom, Mpt, GptBigCode, GptJ, GptNeoX, Falcon)
+}
+_ADVICE = "A recipe can train such a model with `implementation: transformers`."
+
+
+def native_keys(config: Mapping[str, Any]) -> Keys:
+    kind = config["model_type"]
+    if kind not in FAMILIES:
+        raise ValueError(f"the native decoder has no model_type {kind!r}, only {', '.join(FAMILIES)}. {_ADVICE}")
+    theirs = config_from(config)
+    try:
+        keys = FAMILIES[kind].read(theirs)
+    except ValueError as error:
+        raise ValueError(f"{error} {_ADVICE}") from None
+    return keys_of(config_of(keys))

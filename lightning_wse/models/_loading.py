@@ -1,0 +1,96 @@
+"""Builds a decoder with a Hugging Face model's weights, each read straight into its place.
+
+Where parameters come out on the meta device, as for `plan` or for a phase that carries its weights, none is read.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_wse.models._checks import check_choice
+from lightning_wse.models._config import DecoderConfig
+from lightning_wse.models._decoder import Decoder
+from lightning_wse.models._deferred import check_shapes, held_weights
+from lightning_wse.models._hf import _hub
+from lightning_wse.models._hf._families import native_keys
+from lightning_wse.models._hf._layout import to_ours
+from lightning_wse.models._keys import Keys, config_of, expected_weights, given_config, merged
+from lightning_wse.models._origin import Origin
+from lightning_wse.models._transformers_decoder import TransformersDecoder
+
+
+def load_pretrained(
+    pretrained: str, implementation: str, overrides: Mapping[str, Any] | None
+) -> Decoder | TransformersDecoder:
+    check_choice("implementation", implementation, ("native", "transformers"))
+    origin = _hub.read_origin(str(pretrained))
+    return (_native if implementation == "native" else _transformers)(origin, overrides or {})
+
+
+def has_fused_experts(config: DecoderConfig) -> bool:
+    return config.moe is None or config.moe.moe_implementation == "optimized"
+
+
+def _native(origin: Origin, overrides: Mapping[str, Any]) -> Decoder:
+    keys = native_keys(origin.config)
+    try:
+        with torch.device("meta"):
+            decoder = Decoder(given_config(merged(keys, overrides, "moe")))
+        _check_fit(keys, decoder)
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"overrides: {error}") from None
+    decoder._origin = origin
+    _allocate(decoder)
+    if wanted := {name: each for name, each in decoder.named_parameters() if not each.is_meta}:
+        stored = _hub.read_weights(origin.source)
+        weights = to_ours(stored, origin.config, fused_experts=has_fused_experts(decoder.config))
+        for name, parameter in wanted.items():
+            parameter.detach().copy_(weights[name].load())
+    return decoder
+
+
+def _check_fit(keys: Keys, decoder: Decoder) -> None:
+    ours, theirs = decoder.config, config_of(keys)
+    if ours.moe and theirs.moe:
+        theirs.moe.moe_implementation = ours.moe.moe_implementation
+    if ours.share_embedding_weights and not theirs.share_embedding_weights:
+        raise ValueError("share_embedding_weights would drop the pretrained head. Leave it out.")
+    try:
+        check_shapes(expected_weights(theirs), held_weights(decoder.state_dict()))
+    except ValueError as error:
+        raise ValueError(f"{error} Leave out the keys that change which weights the model has.") from None
+
+
+def _allocate(decoder: Decoder) -> None:
+    """Registration places each in MemoryX, or sends it back to the meta device."""
+    made: dict[nn.Parameter, nn.Parameter] = {}
+    for module in decoder.modules():
+        for name, old in list(module.named_parameters(recurse=False)):
+            if old not in made:
+                made[old] = nn.Parameter(torch.empty_strided(old.shape, old.stride()), old.requires_grad)
+            module.register_parameter(name, made[old])
+
+
+def _transformers(origin: Origin, overrides: Mapping[str, Any]) -> TransformersDecoder:
+    transformers, kind = _hub.library(), origin.config["model_type"]
+    known = _hub.config_from(origin.config).to_dict()
+    for key in overrides:
+        check_choice("A key of overrides", key, [*known, "attn_implementation"])
+    config = _hub.config_from(merged(origin.config, overrides, *overrides))
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise ValueError(f"{origin.source} is a {kind} model, of which transformers has no causal language model.")
+    auto, problem = transformers.AutoModelForCausalLM, f"transformers cannot load {origin.source}"
+    options = {"dtype": torch.get_default_dtype(), "trust_remote_code": False}
+    if nn.ParameterList([torch.empty(1)])[0].is_meta:
+        return TransformersDecoder(_hub.attempt(problem, lambda: auto.from_config(config, **options)), origin)
+    _hub.read_weights(origin.source)  # Its errors are clearer.
+    options |= {"config": config, "use_safetensors": True, "output_loading_info": True}
+    lm, report = _hub.attempt(problem, lambda: auto.from_pretrained(origin.source, **options))
+    if missing := sorted(report["missing_keys"]):
+        raise ValueError(
+            f"{origin.source} lacks {len(missing)} weights of a {type(lm).__name__}, such as {missing[0]}, which would "
+            "start at random. Name a causal language model, and leave out overrides that add weights."
+        )
+    return TransformersDecoder(lm.train(), origin)

@@ -1,0 +1,81 @@
+"""Any of transformers' causal language models, behind the interface of our decoder."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lightning_wse.models._checks import check_indices
+from lightning_wse.models._config import DecoderConfig
+from lightning_wse.models._loss import check_batch, masked_cross_entropy, ratio
+from lightning_wse.models._metrics import EvalMetrics
+from lightning_wse.models._origin import Origin
+
+
+class TransformersDecoder(nn.Module):
+    """Keeps the model as `lm`, and shows it only tokens: it would shift our labels, and hide what our mask weights."""
+
+    def __init__(self, lm: Any, origin: Origin) -> None:
+        super().__init__()
+        self.lm = lm
+        self._origin: Origin | None = origin
+        # For the modules around a decoder, which look up the vocabulary and the settings of the loss.
+        self.config = DecoderConfig(vocab_size=lm.config.get_text_config().vocab_size)
+
+    def forward(
+        self,
+        batch: Mapping[str, Tensor],
+        *,
+        output_token_losses: bool = False,
+        num_tokens: Tensor | None = None,
+        metrics: EvalMetrics | None = None,
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        check_batch(batch, self.config.vocab_size)
+        logits, balancing = self._run(batch["input_ids"], batch.get("attention_span"), batch.get("position_ids"))
+        losses = masked_cross_entropy(logits, batch["labels"], batch["attention_mask"])
+        count = batch["attention_mask"].sum() if num_tokens is None else torch.as_tensor(num_tokens)
+        loss = ratio(losses.sum(), count.to(losses))
+        if self.training and balancing:
+            loss = loss + self.lm.config.get_text_config().router_aux_loss_coef * torch.stack(balancing).mean()
+        if metrics is not None:
+            metrics.update(logits.detach(), losses.detach(), batch["labels"], batch["attention_mask"])
+        return (loss, losses) if output_token_losses else loss
+
+    def logits(
+        self, input_ids: Tensor, *, attention_span: Tensor | None = None, position_ids: Tensor | None = None
+    ) -> Tensor:
+        return self._run(input_ids, attention_span, position_ids)[0]
+
+    def new_metrics(self) -> EvalMetrics:
+        return EvalMetrics(None)
+
+    def _run(self, input_ids: Tensor, span: Tensor | None, positions: Tensor | None) -> tuple[Tensor, list[Tensor]]:
+        """The logits, and the routers' balancing losses if the config asks for them."""
+        check_indices("input_ids", input_ids, "vocab_size", self.config.vocab_size)
+        if span is None and positions is not None:
+            raise ValueError("A batch with position_ids needs attention_span too, which says where its documents end.")
+        if span is None:
+            outputs = [self.lm(input_ids=input_ids.long(), use_cache=False)]
+            logits = outputs[0].logits
+        else:
+            # Each document gets a row of its own, since not every model can keep those of one row apart.
+            tokens, passes = input_ids.long().flatten(), list(_unpacked(span))
+            outputs = [self.lm(input_ids=tokens[places * real], use_cache=False) for places, real in passes]
+            parts = [output.logits[real] for output, (_, real) in zip(outputs, passes, strict=True)]
+            order = torch.cat([places[real] for places, real in passes]).argsort()
+            logits = torch.cat(parts)[order].unflatten(0, input_ids.shape)
+        return logits, [each.aux_loss for each in outputs if isinstance(getattr(each, "aux_loss", None), Tensor)]
+
+
+def _unpacked(span: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Batches of one document a row, none larger than the packed one: indices of tokens, and which are not padding."""
+    is_last = F.pad(span[:, :-1] == 0, (0, 1), value=True)
+    ends = is_last.flatten().nonzero().flatten() + 1
+    lengths, order = ends.diff(prepend=ends.new_zeros(1)).sort(descending=True, stable=True)
+    starts, done = ends[order] - lengths, 0
+    while done < len(lengths):
+        steps = torch.arange(int(lengths[done]), device=span.device)
+        rows = slice(done, done := done + span.numel() // len(steps))
+        yield starts[rows, None] + steps, steps < lengths[rows, None]
