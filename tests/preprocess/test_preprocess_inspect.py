@@ -1,5 +1,6 @@
 """`preprocess inspect`."""
 
+import shutil
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pytest
 from raw_files import preprocess, texts, write
 
 from lightning_wse.cli import main
+from lightning_wse.data import GptHDF5DataProcessor
 
 pytestmark = pytest.mark.usefixtures("tokenizer")
 MARKUP = '</pre><script>alert(1)</script><img src=x onerror="y"> &lt; {{ 7 }}'
@@ -88,3 +90,10 @@ def test_code_that_the_data_names_is_not_imported(capsys):
     options = ["--source", write(["sea"]), "--custom_tokenizer=own:Bytes", "-o", "out"]
     assert main(["preprocess", *options]) == 0
     assert "[115]" in shown(capsys)
+
+
+def test_a_dataset_of_format_version_1_opens(capsys):
+    shutil.copytree(Path(__file__).parents[1] / "formats/v1/preprocessed", "out")
+    [batch] = GptHDF5DataProcessor(data_dir="out", batch_size=3, shuffle=False).create_dataloader()
+    assert bytes(batch["input_ids"].flatten().tolist()) == b"A keeper tends her lamp."
+    assert "[65][32][107]" in shown(capsys).replace("\n  loss      ", "")
