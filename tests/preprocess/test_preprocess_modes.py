@@ -149,6 +149,13 @@ def test_semantic_regions(tokenizer):
     assert tokenizer.decode(row[2][row[1] == 2]) == tokenizer.decode(learned(row)) == " book<eos>"
 
 
+def test_a_role_stands_for_its_regions_and_an_unknown_name_is_pointed_out(tokenizer, capsys):
+    options = [*PAIR, "--sep_token=null", "--semantic_loss_weight={prompt: 1, promt: 1}"]
+    [row] = preprocess(write([{"prompt": "the", "completion": " sea"}]), *options)
+    assert tokenizer.decode(learned(row)) == "the sea<eos>"
+    assert "No record has a region or role named promt," in capsys.readouterr().err
+
+
 def test_an_inverted_mask():
     plain, inverted = preprocess(write(texts(3))), preprocess("raw.jsonl", "--inverted_mask=true", out="other")
     np.testing.assert_array_equal(plain[:, 1], 1 - inverted[:, 1])

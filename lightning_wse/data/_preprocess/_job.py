@@ -20,7 +20,7 @@ from lightning_wse.data._preprocess._mode import EMPTY, Example, Mode
 from lightning_wse.data._preprocess._pretraining import Documents, Infilling, Packed
 from lightning_wse.data._preprocess._sources import Raw
 from lightning_wse.data._preprocess._tokenizer import Tokenizer
-from lightning_wse.data._preprocess._turns import Turn, turns_of
+from lightning_wse.data._preprocess._turns import Turn, names_in, turns_of
 
 _MODES = {"finetuning": Finetuning, "dpo": Preferences, "nlg": Generation, "custom": Custom}
 # The settings that only some modes read.
@@ -51,6 +51,11 @@ class Job:
         self.config, self.settings = config, config.processing
         self.tokenizer = Tokenizer(config.processing)
         self.mode: Mode = _mode_of(config)(config, self.tokenizer)
+        self._named_regions = {*self.settings.semantic_loss_weight, *self.settings.semantic_drop_mask}
+
+    def absent_regions(self, counts: dict[str, int]) -> list[str]:
+        absent = sorted(name for name in self._named_regions if f"region {name}" not in counts)
+        return [] if isinstance(self.mode, Custom) else absent
 
     def without_effect(self) -> list[str]:
         def is_idle(section: str, key: str) -> bool:
@@ -109,13 +114,12 @@ class Job:
             raise BadRecord(f"the read hook failed with {_described(error)}") from None
         if not returned:
             raise Unusable("the read hook gave nothing")
-        turns = (
-            [] if isinstance(self.mode, Custom) else turns_of(returned, self.settings, takes_ids=self.mode.takes_ids)
-        )
-        turns = [
-            Turn(role, [each._replace(text=self._clean(each.text, counts)) for each in regions])
-            for role, regions in turns
-        ]
+        turns = []
+        if not isinstance(self.mode, Custom):
+            for role, regions in turns_of(returned, self.settings, takes_ids=self.mode.takes_ids):
+                turns.append(Turn(role, [each._replace(text=self._clean(each.text, counts)) for each in regions]))
+            if self._named_regions:
+                counts.update(f"region {name}" for name in names_in(returned) & self._named_regions)
         return self.mode.encode(Example(turns, returned, raw.first, raw.last, rng, dropped))
 
     def _clean(self, text: Any, counts: collections.Counter[str]) -> Any:

@@ -70,6 +70,8 @@ class Run:
             if not spool.state.is_complete:
                 self._tokenize(spool)
             self._check_not_empty(spool)
+            if absent := self._job.absent_regions(spool.state.counts):
+                say(f"No record has a region or role named {', '.join(absent)}, so its setting has no effect.")
             if state is None or not is_publishing:
                 with _bar("Writing", spool.state.counts["n_examples"], "rows") as bar:
                     _output.write_files(spool, self._job, bar.update)

@@ -41,6 +41,11 @@ def turns_of(returned: Any, settings: Processing, *, takes_ids: bool) -> list[Tu
     return [Turn(str(each.get("type", "text")), _regions(each, settings, takes_ids)) for each in returned]
 
 
+def names_in(returned: list[dict[str, Any]]) -> set[str]:
+    """Of its roles and regions."""
+    return {name for turn in returned for each in turn["content"] for name in (*each, turn.get("type"))}
+
+
 def _regions(turn: dict[str, Any], settings: Processing, takes_ids: bool) -> list[Region]:
     content = turn.get("content")
     if not isinstance(content, list) or not all(isinstance(each, dict) and len(each) == 1 for each in content):
@@ -50,7 +55,8 @@ def _regions(turn: dict[str, Any], settings: Processing, takes_ids: bool) -> lis
         own = turn.get(key)
         if own is not None and not (isinstance(own, list) and len(own) == len(content)):
             raise BadRecord(f"a turn's {key} must list one value for each of its {len(content)} regions.")
-        return own[index] if own is not None else getattr(settings, key).get(name, default)
+        by_name = getattr(settings, key)
+        return own[index] if own is not None else by_name.get(name, by_name.get(turn.get("type"), default))
 
     regions = []
     for index, [(name, text)] in enumerate(each.items() for each in content):
