@@ -43,7 +43,7 @@ def turns_of(returned: Any, settings: Processing, *, takes_ids: bool) -> list[Tu
 
 def names_in(returned: list[dict[str, Any]]) -> set[str]:
     """Of its roles and regions."""
-    return {name for turn in returned for each in turn["content"] for name in (*each, turn.get("type"))}
+    return {name for turn in returned for each in turn["content"] for name in (*each, turn.get("type", ""))}
 
 
 def _regions(turn: dict[str, Any], settings: Processing, takes_ids: bool) -> list[Region]:
