@@ -8,7 +8,7 @@ from lightning_wse.models._decoder import rope_of
 from lightning_wse.models._description import Description
 from lightning_wse.models._hf import _hub
 from lightning_wse.models._hf._families import FAMILIES, native_keys
-from lightning_wse.models._hf._family import BIASES, SYNONYMS, Family, attention_scale
+from lightning_wse.models._hf._family import BIASES, Family, attention_scale
 from lightning_wse.models._keys import config_of, keys_of, merged
 
 _AS_THEY_ARE = (
@@ -16,6 +16,7 @@ _AS_THEY_ARE = (
     *("share_embedding_weights", "use_bias_in_output", "embedding_layer_norm", "norm_type", "layer_norm_epsilon"),
     *("norm_first_sandwich", "attention_logit_softcapping", "final_logit_softcapping", "clip_qkv", *BIASES),
 )
+_SYNONYMS = {"gelu_fast": "gelu_new", "swish": "silu"}
 _OF_EXPERTS = ("num_experts", "top_k", "routing_algorithm", "normalize_expert_weights")
 _DROPOUTS = ("dropout_rate", "embedding_dropout_rate", "attention_dropout_rate")
 # Where the target has a bias that the source lacks, zeros stand in.
@@ -47,7 +48,7 @@ def traits(config: DecoderConfig) -> dict[str, Any]:
     """What decides the function that given weights compute, apart from its factors. Each has the name of its key."""
     found = {key: getattr(config, key) for key in _AS_THEY_ARE} | {
         "parallel_blocks": config.parallel,
-        "nonlinearity": SYNONYMS.get(config.nonlinearity, config.nonlinearity),
+        "nonlinearity": _SYNONYMS.get(config.nonlinearity, config.nonlinearity),
         "attention_inner_dim": config.head_size * config.num_heads,
         "extra_attention_params.num_kv_groups": config.num_kv_groups,
         "attention_sliding_window_length": config.attention_sliding_window_length if config.windowed_layers else None,

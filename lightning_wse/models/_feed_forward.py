@@ -1,7 +1,9 @@
 """The feed-forward network of a transformer block."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +16,33 @@ from lightning_wse.models._weights import linear
 
 def _identity(x: Tensor) -> Tensor:
     return x
+
+
+class _SpelledOutGelu(torch.autograd.Function):
+    """Rounds as GPT-2's own formula does, but keeps only its input for backward.
+
+    The fused kernel is as accurate, yet its rounding moves GPT-2's logits by 3e-3.
+    """
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor) -> Tensor:
+        gate = x.pow(3).mul_(0.044715).add_(x).mul_(math.sqrt(2 / math.pi)).tanh_().add_(1)
+        return gate.mul_(x).mul_(0.5)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return torch.ops.aten.gelu_backward(gradient, *ctx.saved_tensors, approximate="tanh")
+
+
+def _gelu_new(x: Tensor) -> Tensor:
+    # In 16 bits each step of the formula would round, and the kernel rounds once.
+    return F.gelu(x, approximate="tanh") if x.itemsize < 4 else _SpelledOutGelu.apply(x)
 
 
 def _quick_gelu(x: Tensor) -> Tensor:
@@ -33,7 +62,7 @@ _GATED: dict[str, Callable[[Tensor], Tensor]] = {
 }
 NONLINEARITIES: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
-    "gelu_new": partial(F.gelu, approximate="tanh"),
+    "gelu_new": _gelu_new,
     "gelu_fast": partial(F.gelu, approximate="tanh"),
     "quick_gelu": _quick_gelu,
     "relu": F.relu,

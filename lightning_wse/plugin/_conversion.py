@@ -1,6 +1,7 @@
 """Converts between Hugging Face, .mdl and .ckpt, holding one tensor at a time."""
 
 import contextlib
+import functools
 import os
 from pathlib import Path
 from typing import Any
@@ -108,19 +109,24 @@ def _repack(saved: SavedModel, path: Path) -> list[str]:
 def _write_model(model: Model, path: Path) -> None:
     description = model.description
     weights = {description.prefix + name: each for name, each in model.weights.items()}
+    heap = Heap()
+
+    def load(weight: Deferred) -> torch.Tensor:
+        heap.check()
+        return weight.load()
+
     if format_of(str(path)) == "mdl":
         check_room(path, size_of(weights))
+        weights = {name: Deferred(each.like, functools.partial(load, each)) for name, each in weights.items()}
         state = {"model": weights, "__metadata__": [_metadata(description)], KEY: description.entry()}
         return _checkpoint_mdl.write(state, path, None)
     # torch.save wants all of its tensors at once, so they wait in a mapped scratch file beside the result.
     check_room(path, 2 * size_of(weights))
-    store, heap = Store(path.resolve().parent, huge_pages=False), Heap()
+    store = Store(path.resolve().parent, huge_pages=False)
     store.move_to_disk()
 
     def spooled(weight: Deferred) -> torch.Tensor:
-        home = store.empty(Layout.like(weight.like.contiguous())).copy_(weight.load())
-        heap.check()
-        return home
+        return store.empty(Layout.like(weight.like.contiguous())).copy_(load(weight))
 
     with sweeping_behind({}, store):
         tensors = {each: spooled(each) for each in dict.fromkeys(weights.values())}

@@ -87,7 +87,7 @@ def test_the_default_config_makes_the_round_trip_at_full_size(kind):
     assert afresh.description.config["model_type"] == kind
     changed = {key for key, value in stored.items() if afresh.description.config[key] != value}
     # The tokenizer's ids, and other spellings of the same value.
-    assert {key for key in changed if not key.endswith("token_id")} <= {"n_inner", "head_dim", "activation_function"}
+    assert {key for key in changed if not key.endswith("token_id")} <= {"n_inner", "head_dim"}
 
 
 @pytest.mark.slow
@@ -95,7 +95,7 @@ def test_the_default_config_makes_the_round_trip_at_full_size(kind):
 def test_published_models(name, hub):
     original = transformers.AutoModelForCausalLM.from_pretrained(hub(name), dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    ids = tokenizer("Weights stream through the device, one layer at a time.", return_tensors="pt").input_ids
+    ids = tokenizer("Weights stream through the device, one layer at a time. " * 8, return_tensors="pt").input_ids
     convert(name, "a.mdl")
     convert("a.mdl", "b.ckpt")
     convert("b.ckpt", "back")

@@ -10,13 +10,13 @@ from lightning_wse.models._keys import Keys
 ACTIVATIONS = {
     **{name: name for name in ("gelu", "gelu_new", "quick_gelu", "relu", "silu", "relu6", "leaky_relu")},
     **{name: name for name in ("mish", "tanh", "sigmoid", "linear")},
-    **dict.fromkeys(("gelu_pytorch_tanh", "gelu_fast", "gelu_python_tanh", "gelu_accurate"), "gelu_new"),
+    **dict.fromkeys(("gelu_pytorch_tanh", "gelu_fast", "gelu_python_tanh", "gelu_accurate"), "gelu_fast"),
     "gelu_python": "gelu",
     "swish": "silu",
     "relu2": "squared_relu",
 }
-SYNONYMS = {"gelu_fast": "gelu_new", "swish": "silu"}
-_GATES = {"silu": "swiglu", "gelu": "geglu", "gelu_new": "geglu_tanh", "relu": "reglu", "linear": "liglu"}
+_GATES = {"silu": "swiglu", "gelu": "geglu", "relu": "reglu", "linear": "liglu"}
+_GATES |= dict.fromkeys(("gelu_new", "gelu_fast"), "geglu_tanh")
 GATED_ACTIVATIONS = {"silu": "swiglu", "gelu_pytorch_tanh": "geglu_tanh"}
 GATED_ACTIVATIONS |= {theirs: _GATES[ours] for theirs, ours in ACTIVATIONS.items() if ours in _GATES}
 
@@ -86,7 +86,7 @@ class Family:
         keys = {name: getattr(ours, key) for key, name in self._shared.items()}
         # transformers checks types, and a recipe may say 0 for 0.0.
         keys = {name: float(value) if "drop" in name else value for name, value in keys.items()}
-        wanted = SYNONYMS.get(ours.nonlinearity, ours.nonlinearity)
+        wanted = "silu" if ours.nonlinearity == "swish" else ours.nonlinearity
         if self.activation_key is not None and (names := [k for k, v in self.activations.items() if v == wanted]):
             keys[self.activation_key] = names[0]
         return {"model_type": self.model_type, **keys, **self._write(ours)}

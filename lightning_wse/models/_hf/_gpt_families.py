@@ -204,7 +204,7 @@ class Bloom(Family):
         "position_embedding_type": "alibi",
         "embedding_layer_norm": True,
         "embedding_dropout_rate": 0.0,
-        "nonlinearity": "gelu_new",
+        "nonlinearity": "gelu_fast",
     }
     # transformers leaves out the output biases under `slow_but_exact`.
     theirs_fixed: ClassVar = {"apply_residual_connection_post_layernorm": False, "slow_but_exact": False}

@@ -105,6 +105,9 @@ def config_from(data: Mapping[str, Any]) -> Any:
         raise ValueError("the model has a quantization_config, and only plain weights are read. Use its original.")
     # A copy, since transformers completes nested mappings in place.
     keys = json.loads(json.dumps({key: value for key, value in data.items() if key not in _NOT_CARRIED}))
+    # A rate is often written 0.0, and here transformers insists on a whole number.
+    if kind == "mpt" and isinstance(keys.get("attn_config"), dict) and not keys["attn_config"].get("attn_pdrop"):
+        keys["attn_config"]["attn_pdrop"] = 0
     return attempt(f"transformers refuses this {kind} config", lambda: transformers.CONFIG_MAPPING[kind](**keys))
 
 
