@@ -14,7 +14,8 @@ from pathlib import Path
 MAKE = """
 import sys, transformers
 config = transformers.LlamaConfig(
-    hidden_size=1024, intermediate_size=2816, num_attention_heads=16, vocab_size=8192, num_hidden_layers=int(sys.argv[1])
+    hidden_size=1024, intermediate_size=2816, num_attention_heads=16, vocab_size=8192,
+    num_hidden_layers=int(sys.argv[1]),
 )
 transformers.LlamaForCausalLM(config).save_pretrained("hf", max_shard_size="1GB")
 """

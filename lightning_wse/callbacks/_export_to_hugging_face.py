@@ -60,7 +60,7 @@ class ExportToHuggingFace(Callback):
         self._check_path()
         # No store of its own is needed to release the mapped files that the weights lie in.
         with sweeping_behind(trainer.model.state_dict(), Store(_machine.default_folder())), _torch.unobserved():
-            notices = export(_model_of(trainer.model), self.path, self.tokenizer, self._dtype)
+            notices = export(_model_of(trainer.model), self.path, self.tokenizer, self._dtype, self._check_path)
         for notice in notices:
             rank_zero_warn(notice)
         rank_zero_info(f"Exported the model to {self.path}")

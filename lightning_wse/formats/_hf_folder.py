@@ -6,7 +6,7 @@ import json
 import os
 import shutil
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
@@ -59,7 +59,8 @@ def size_of(weights: Weights) -> int:
     return sum(each.like.nbytes for each in weights.values())
 
 
-def write_folder(path: Path, weights: Weights, companions: Companions) -> None:
+def write_folder(path: Path, weights: Weights, companions: Companions, check: Callable[[], None]) -> None:
+    """``check`` has the last word before the folder takes its place, where something may have appeared meanwhile."""
     by_type: collections.Counter[torch.dtype] = collections.Counter()
     for each in weights.values():
         by_type[each.dtype] += each.like.numel() * each.dtype.is_floating_point
@@ -73,6 +74,7 @@ def write_folder(path: Path, weights: Weights, companions: Companions) -> None:
             companions.save(folder)
             # Last, so that not even the hidden folder can pass for a model.
             (folder / "config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
+            check()
     except OSError as error:
         raise OSError(f"Cannot write {path}: {error.strerror or error}. Anything that was there is intact.") from error
 

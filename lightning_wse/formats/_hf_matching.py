@@ -111,6 +111,7 @@ def _alike(first: Any, second: Any) -> bool:
 
 def match(description: Description) -> Match:
     """The family that the model came from if that will still do, and else the one that needs the fewest zeros."""
+    _hub.library()  # Its absence is no obstacle of any family's.
     ours, origin = config_of(description.config), description.origin
     own = origin.config if origin else {}
     found = []

@@ -18,7 +18,7 @@ _CLASSES = {"Gpt2Model": "gpt2", "LanguageModel": "gpt2", "GptjModel": "gptj", "
 def from_params(params: Mapping[str, Any], model_name: str = "") -> Description:
     """``model_name`` is that in `__metadata__`, for params that name no model."""
     trainers = params.get("trainer")
-    phases = trainers if isinstance(trainers, list) else [params]
+    phases = trainers if isinstance(trainers, list) and trainers else [params]
     found = [_description(each, model_name) for each in phases]
     later = [key for each in params.get("phases") or () if isinstance(each, Mapping) for key in each]
     if any(each != found[0] for each in found) or any(str(key).partition(".")[0] == "model" for key in later):

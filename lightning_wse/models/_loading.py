@@ -76,6 +76,8 @@ def _allocate(decoder: Decoder) -> None:
 def _transformers(origin: Origin, overrides: Mapping[str, Any]) -> TransformersDecoder:
     transformers, kind = _hub.library(), origin.config["model_type"]
     known = _hub.config_from(origin.config).to_dict()
+    if "dtype" in overrides:
+        raise ValueError("overrides: dtype has no effect, since the trainer's `precision` decides. Leave it out.")
     for key in overrides:
         check_choice("A key of overrides", key, [*known, "attn_implementation"])
     config = _hub.config_from(merged(origin.config, overrides, *overrides))

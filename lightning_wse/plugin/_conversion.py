@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +42,8 @@ def convert(
     """Returns what the user should know of the result."""
     path, formats = Path(target).expanduser(), (format_of(source), format_of(target))
     _check_options(formats, has_config=config is not None, has_tokenizer=tokenizer is not None, has_dtype=bool(dtype))
-    _check_target(source, target, path, force)
+    check = functools.partial(_check_target, source, target, path, force)
+    check()
     with contextlib.ExitStack() as stack:
         if formats[0] == "hf":
             model = from_hugging_face(source, native=formats[1] != "hf")
@@ -50,16 +52,18 @@ def convert(
         else:
             return _repack(stack.enter_context(opened(source, config)), path)
         if formats[1] == "hf":
-            return export(model, path, tokenizer, dtype)
+            return export(model, path, tokenizer, dtype, check)
         _write_model(Model(model.description, cast(model.weights, dtype)) if dtype else model, path)
     return []
 
 
-def export(model: Model, path: Path, tokenizer: str | None, dtype: torch.dtype | None) -> list[str]:
+def export(
+    model: Model, path: Path, tokenizer: str | None, dtype: torch.dtype | None, check: Callable[[], None]
+) -> list[str]:
     theirs, notices = as_transformers(model, dtype)
     companions = Companions(theirs.description.config, theirs.description.origin, tokenizer)
     check_room(path, size_of(theirs.weights))
-    write_folder(path, theirs.weights, companions)
+    write_folder(path, theirs.weights, companions, check)
     if companions.tokenizer is None:
         notices.append(f"{path} has no tokenizer, since the model came with none. The option `tokenizer` adds one.")
     return notices

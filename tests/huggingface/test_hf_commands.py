@@ -203,13 +203,15 @@ def test_wrong_arguments(arguments, message, original, capsys):
 
 
 def test_a_missing_extra_is_named(original, capsys, monkeypatch):
+    convert("hf", "a.mdl")
     monkeypatch.setitem(sys.modules, "transformers", None)
-    assert "`hf` extra" in error_of(capsys, "checkpoint", "info", "hf")
+    convert("a.mdl", "a.ckpt")
+    for arguments in (["info", "hf"], ["convert", "a.mdl", "out"]):
+        assert error_of(capsys, "checkpoint", *arguments).startswith("Hugging Face models need the `hf` extra")
 
 
 @pytest.mark.slow
-def test_the_package_and_its_command_load_without_transformers():
-    # Lightning's metrics import it if they can.
-    script = "import sys; sys.modules.update(transformers=None, safetensors=None, huggingface_hub=None); "
-    script += f"from lightning_wse.cli import main; sys.exit(main(['checkpoint', 'info', '{V1 / 'described.mdl'}']))"
-    assert subprocess.run([sys.executable, "-c", script], cwd=ROOT).returncode == 0
+def test_importing_the_package_and_its_command_does_not_import_transformers():
+    # Lightning's metrics import it if they can, so it is blocked only after them.
+    script = "import sys, lightning; sys.modules.update(transformers=None, safetensors=None, huggingface_hub=None); "
+    assert subprocess.run([sys.executable, "-c", script + "import lightning_wse.cli"], cwd=ROOT).returncode == 0

@@ -1,7 +1,10 @@
 """Recipes that start from a Hugging Face model and export to one."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import h5py
@@ -29,6 +32,7 @@ from lightning_wse.cli import main
 from lightning_wse.formats import load_mdl
 from lightning_wse.models import PretrainedLanguageModel, PretrainedModel, make_model_lora
 from lightning_wse.models._hf import _hub
+from lightning_wse.models._hf._families import FAMILIES
 
 BOTH = pytest.mark.parametrize("implementation", ["native", "transformers"])
 LORA = {"r": 2, "alpha": 4}
@@ -70,6 +74,12 @@ def recipe(implementation="native", callbacks=(), strategy=None, **sections):
     settings = {"seed_everything": 1, "model": model, "data": data, "trainer": trainer, **sections}
     Path("recipe.yaml").write_text(json.dumps(settings))
     return "recipe.yaml"
+
+
+def fit_in_a_process(*arguments):
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    command = [sys.executable, "-m", "lightning_wse", "fit", *arguments]
+    return subprocess.run(command, env=environment, capture_output=True, text=True)
 
 
 def trained(path, lora=None, **arguments):
@@ -240,6 +250,7 @@ def test_a_lightning_checkpoint_stays_whole_between_ckpt_and_mdl(base):
         ("native", {"share_embedding_weights": True}, "would drop the pretrained head"),
         ("transformers", {"atention_dropout": 0.1}, "Did you mean 'attention_dropout'"),
         ("transformers", {"mlp_bias": True}, "lacks 6 weights"),
+        ("transformers", {"dtype": "bfloat16"}, "`precision` decides"),
     ],
 )
 def test_wrong_overrides(implementation, overrides, message):
@@ -258,3 +269,53 @@ def test_what_would_stop_an_export_is_found_before_training(base, capsys):
         L.Trainer(callbacks=[ExportToHuggingFace("export")], logger=False, accelerator="cpu").fit(BoringModel())
     assert main(["fit", recipe(callbacks=[export()]), "--trainer.fast_dev_run=true"]) == 0
     assert not Path("export").exists()
+
+
+@pytest.mark.slow
+@BOTH
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_every_family_trains_in_full_and_then_with_lora_and_exports(kind, implementation, base):
+    shutil.rmtree("base")
+    tiny(kind, "base")
+    callbacks = [spec("callbacks.Lora", lora_params=LORA), export()]
+    assert main(["fit", recipe(implementation, phases=[{}, {"trainer.callbacks": callbacks}])]) == 0
+    assert_same_logits(reloaded("export"), trained("out/checkpoints/phase-2.ckpt", LORA, implementation=implementation))
+    first, second = (torch.load(f"out/checkpoints/phase-{number}.ckpt")["state_dict"] for number in (1, 2))
+    torch.testing.assert_close({name: second[name] for name in first}, first, rtol=0, atol=0)
+    assert checkpoint("diff", "out/checkpoints/phase-2.ckpt", "export") == 0
+
+
+@pytest.mark.slow
+@BOTH
+@pytest.mark.parametrize("option", ["devices=2", "strategy.transfer=copy", "precision=bf16-true", "strategy=auto"])
+def test_the_export_is_the_last_checkpoint_however_the_run_computes(option, implementation, base):
+    run = fit_in_a_process(recipe(implementation, [export()]), f"--trainer.{option}")
+    assert run.returncode == 0, run.stderr
+    assert checkpoint("diff", "out/checkpoints/epoch=0-step=2.ckpt", "export") == 0
+    assert checkpoint("diff", "base", "export") == 1
+
+
+STOPPER = """
+import os, signal, lightning
+
+class Stop(lightning.Callback):
+    def on_train_batch_start(self, *_):
+        if os.path.exists("stop"):
+            os.remove("stop")
+            os.kill(os.getpid(), signal.SIGTERM)
+"""
+
+
+@pytest.mark.slow
+@BOTH
+def test_a_stopped_phase_exports_nothing_until_it_has_resumed_and_finished(implementation, base):
+    Path("stopper.py").write_text(STOPPER)
+    last = {"model.overrides": LONGER[implementation], "trainer.callbacks": [{"class_path": "stopper.Stop"}, export()]}
+    path = recipe(implementation, phases=[{}, last])
+    Path("stop").touch()
+    assert "last-sigterm.ckpt" in fit_in_a_process(path).stderr
+    assert not Path("export").exists()
+    assert "phase 2 of 2: fit, from" in fit_in_a_process(path).stderr
+    Path("export").rename("resumed")
+    assert main(["fit", path, "--trainer.default_root_dir=unbroken"]) == 0
+    assert files("resumed") == files("export")
