@@ -1,7 +1,9 @@
 """Converts between Hugging Face, .mdl and .ckpt, holding one tensor at a time."""
 
 import contextlib
+import functools
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +42,8 @@ def convert(
     """Returns what the user should know of the result."""
     path, formats = Path(target).expanduser(), (format_of(source), format_of(target))
     _check_options(formats, has_config=config is not None, has_tokenizer=tokenizer is not None, has_dtype=bool(dtype))
-    _check_target(source, target, path, force)
+    check = functools.partial(_check_target, source, target, path, force)
+    check()
     with contextlib.ExitStack() as stack:
         if formats[0] == "hf":
             model = from_hugging_face(source, native=formats[1] != "hf")
@@ -49,16 +52,18 @@ def convert(
         else:
             return _repack(stack.enter_context(opened(source, config)), path)
         if formats[1] == "hf":
-            return export(model, path, tokenizer, dtype)
+            return export(model, path, tokenizer, dtype, check)
         _write_model(Model(model.description, cast(model.weights, dtype)) if dtype else model, path)
     return []
 
 
-def export(model: Model, path: Path, tokenizer: str | None, dtype: torch.dtype | None) -> list[str]:
+def export(
+    model: Model, path: Path, tokenizer: str | None, dtype: torch.dtype | None, check: Callable[[], None]
+) -> list[str]:
     theirs, notices = as_transformers(model, dtype)
     companions = Companions(theirs.description.config, theirs.description.origin, tokenizer)
     check_room(path, size_of(theirs.weights))
-    write_folder(path, theirs.weights, companions)
+    write_folder(path, theirs.weights, companions, check)
     if companions.tokenizer is None:
         notices.append(f"{path} has no tokenizer, since the model came with none. The option `tokenizer` adds one.")
     return notices
@@ -108,19 +113,24 @@ def _repack(saved: SavedModel, path: Path) -> list[str]:
 def _write_model(model: Model, path: Path) -> None:
     description = model.description
     weights = {description.prefix + name: each for name, each in model.weights.items()}
+    heap = Heap()
+
+    def load(weight: Deferred) -> torch.Tensor:
+        heap.check()
+        return weight.load()
+
     if format_of(str(path)) == "mdl":
         check_room(path, size_of(weights))
+        weights = {name: Deferred(each.like, functools.partial(load, each)) for name, each in weights.items()}
         state = {"model": weights, "__metadata__": [_metadata(description)], KEY: description.entry()}
         return _checkpoint_mdl.write(state, path, None)
     # torch.save wants all of its tensors at once, so they wait in a mapped scratch file beside the result.
     check_room(path, 2 * size_of(weights))
-    store, heap = Store(path.resolve().parent, huge_pages=False), Heap()
+    store = Store(path.resolve().parent, huge_pages=False)
     store.move_to_disk()
 
     def spooled(weight: Deferred) -> torch.Tensor:
-        home = store.empty(Layout.like(weight.like.contiguous())).copy_(weight.load())
-        heap.check()
-        return home
+        return store.empty(Layout.like(weight.like.contiguous())).copy_(load(weight))
 
     with sweeping_behind({}, store):
         tensors = {each: spooled(each) for each in dict.fromkeys(weights.values())}
