@@ -27,6 +27,14 @@ def write_corpus(text: str, path: Path, megabytes: int) -> None:
             file.write(json.dumps({"text": document}, ensure_ascii=False) + "\n")
 
 
+def write_code(path: Path, megabytes: int) -> None:
+    """The installed Python files, each once. Their words repeat far less."""
+    with path.open("w", encoding="utf-8") as file:
+        for source in sorted(Path(psutil.__file__).parents[1].rglob("*.py")):
+            if file.tell() < megabytes * 10**6 and source.stat().st_size < 10**6:
+                file.write(json.dumps({"text": source.read_text("utf-8", "replace")}, ensure_ascii=False) + "\n")
+
+
 def datasets_map(source: str, tokenizer_name: str, cache: str, processes: int) -> None:
     """It only tokenizes: it neither repairs, packs nor compresses."""
     import datasets
@@ -76,7 +84,7 @@ def main() -> None:
     parser.add_argument("scratch", type=Path)
     parser.add_argument("--tokenizer", default="openai-community/gpt2")
     parser.add_argument("--processes", type=int, default=os.cpu_count())
-    parser.add_argument("--pairs", type=int, default=2)
+    parser.add_argument("--pairs", type=int, default=1)
     parser.add_argument("--peer", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.peer:
@@ -100,11 +108,15 @@ def main() -> None:
     # Typeset apostrophes, as text from the web has, give the repair work to do.
     for name, content, size in (("20", text, 20), ("200", text, 200), ("typeset", text.replace("'", "\u2019"), 200)):
         write_corpus(content, args.scratch / f"{name}.jsonl", size)
+    write_code(args.scratch / "code20.jsonl", 20)
+    write_code(args.scratch / "code.jsonl", 200)
+    print("preprocess    20 MB     code", ours("code20", "out"), flush=True)
     print("preprocess    20 MB         ", ours("20", "short", "--max_seq_length", "128"), flush=True)
     print("preprocess    20 MB         ", ours("20", "out"), flush=True)
-    for name in ("typeset", *["200"] * args.pairs):
-        print(f"preprocess   200 MB {name:>8}", ours(name, "out"), flush=True)
-        print(f"datasets.map 200 MB {name:>8}", theirs(name), flush=True)
+    for name in ("code", "typeset", *["200"] * args.pairs):
+        size = f"{(args.scratch / f'{name}.jsonl').stat().st_size / 1e6:.0f} MB {name:>8}"
+        print(f"preprocess   {size}", ours(name, "out"), flush=True)
+        print(f"datasets.map {size}", theirs(name), flush=True)
     for length, folder in ((LENGTH, "out"), (128, "short")):
         for shuffle in (False, True):
             print(f"loader, length {length}, shuffle {shuffle}:", loader_speed(args.scratch / folder, shuffle=shuffle))

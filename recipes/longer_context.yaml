@@ -21,6 +21,7 @@ trainer:
     class_path: lightning_wse.WSEStrategy
     init_args: {memoryx: disk}
   devices: 1
+  limit_val_batches: 0
   gradient_clip_val: 1.0
   log_every_n_steps: 1
   default_root_dir: runs/longer_context

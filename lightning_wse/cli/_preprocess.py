@@ -1,6 +1,7 @@
 """`lightning-wse preprocess`: its flags, and how they go over a Model Zoo preprocessing file."""
 
 import argparse
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, get_type_hints
@@ -126,4 +127,4 @@ def _inspect(args: Sequence[str]) -> None:
         _page.write(view, options.html)
         print(f"Wrote {options.html}")
     else:
-        print(_terminal.render(view))
+        sys.stdout.buffer.write(f"{_terminal.render(view)}\n".encode(sys.stdout.encoding, "backslashreplace"))

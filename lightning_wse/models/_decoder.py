@@ -144,8 +144,8 @@ class Decoder(nn.Module):
         config = self.config
         window, sinks = config.attention_sliding_window_length, config.attention_sink_tokens or 0
         layers = set(config.windowed_layers)
-        if layers and span is not None:
-            raise ValueError("attention_sliding_window_length cannot be used with packed rows (attention_span).")
+        if layers and sinks and span is not None:
+            raise ValueError("attention_sink_tokens cannot be used with packed rows (attention_span).")
         make = partial(create_attention_mask, positions, attention_span=span, bias=bias, dtype=dtype)
         windowed = None
         if layers and window is not None and window + sinks < len(positions):

@@ -196,7 +196,9 @@ def test_bad_batches(batch):
     with pytest.raises(ValueError, match="share one shape"):
         decoder()({**batch, "attention_mask": torch.ones(10)})
     with pytest.raises(ValueError, match="cannot be used with packed rows"):
-        decoder(attention_sliding_window_length=4)({**batch, "attention_span": batch["labels"]})
+        decoder(attention_sliding_window_length=4, attention_sink_tokens=1)(
+            {**batch, "attention_span": batch["labels"]}
+        )
 
 
 @pytest.mark.parametrize("setting", [{"rotary_dim": 4}, {"rope_theta": 500.0}])
@@ -304,9 +306,12 @@ def test_rate_groups():
     assert factors(GptjModel) == dict.fromkeys(scaled, 1)
 
 
+@pytest.mark.parametrize("window", [None, 3])
 @pytest.mark.parametrize("positions", ["learned", "fixed", "rotary", "alibi", "relative"])
-def test_packed_documents_score_as_they_do_alone(positions):
-    model = decoder(position_embedding_type=positions, initializer_range=0.2).eval()
+def test_packed_documents_score_as_they_do_alone(positions, window):
+    model = decoder(
+        position_embedding_type=positions, initializer_range=0.2, attention_sliding_window_length=window
+    ).eval()
     ids, rows = torch.randint(64, (2, 9)), [(4, 1, 4), (2, 7)]
     batch = {
         "input_ids": ids,

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from lightning_wse.data._preprocess import _word_cache
 from lightning_wse.data._preprocess._config import Processing
 from lightning_wse.data._preprocess._errors import attempt
 from lightning_wse.data._preprocess._schema import imported
@@ -59,9 +60,11 @@ class Tokenizer:
         self.inner = inner = load(settings)
         self._backend = getattr(inner, "backend_tokenizer", None)
         self._plain = {"add_special_tokens": False} if hasattr(inner, "all_special_ids") else {}
+        self._words = None
         if self._backend is not None:
             self._backend.no_truncation()
             self._backend.no_padding()
+            self._words = _word_cache.WordCache(self._backend) if _word_cache.suits(self._backend) else None
         self.eos = _first(settings.eos_id, *(getattr(inner, name, None) for name in ("eos_token_id", "eos_id")))
         own_pad = (getattr(inner, name, None) for name in ("pad_token_id", "pad_id"))
         self.pad = _first(settings.pad_id, settings.eos_id, *own_pad, self.eos) or 0
@@ -86,9 +89,12 @@ class Tokenizer:
         ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
         return ids
 
-    def encode_joined(self, texts: Sequence[str]) -> tuple[list[int], np.ndarray]:
+    def encode_joined(self, texts: Sequence[str]) -> tuple[Any, np.ndarray]:
         """The tokens of the joined texts, and for each the number of the text in which it ends."""
-        if self._backend is None or len(texts) == 1:
+        if len(texts) == 1:
+            ids = self._words.encode(texts[0]) if self._words else self.encode(texts[0])
+            return ids, np.zeros(len(ids), np.intp)
+        if self._backend is None:
             parts = [self.encode(text) if text else [] for text in texts]
             return [*itertools.chain(*parts)], np.repeat(np.arange(len(parts)), [len(part) for part in parts])
         encoding = self._backend.encode("".join(texts), add_special_tokens=False)
