@@ -13,6 +13,7 @@ from lightning_wse.recipe._errors import UsageError, placed
 from lightning_wse.recipe._messages import nearest
 
 SUMMARY = "Turn raw text into token files. `preprocess inspect` shows them."
+_HOOK_ARGUMENTS = "processing.read_hook_kwargs."
 _HOOK_KEYS = ("text", "prompt", "completion", "multi_turn", "chosen", "rejected", "context")
 # Each flag's key in the file, the name of its value (None for a switch), and its help.
 _FLAGS: dict[str, tuple[str, str | None, str]] = {
@@ -26,9 +27,7 @@ _FLAGS: dict[str, tuple[str, str | None, str]] = {
         "text, chat, prompt_completion_text, prompt_completion_chat, dpo, nlg, or module:function.",
     ),
     "--mode": ("setup.mode", "MODE", "pretraining, finetuning, dpo, nlg or custom. By default the hook's."),
-    **{
-        f"--{key}_key": (f"processing.read_hook_kwargs.{key}_key", "FIELD", "The records' field.") for key in _HOOK_KEYS
-    },
+    **{f"--{key}_key": (f"{_HOOK_ARGUMENTS}{key}_key", "FIELD", "The records' field.") for key in _HOOK_KEYS},
     "--use_vsl": ("dataset.use_vsl", None, "Pack whole documents or examples, and keep them apart in attention."),
     "--shuffle": ("processing.shuffle", None, "Shuffle all samples."),
     "--processes": ("setup.processes", "N", "By default one for each core."),
@@ -50,7 +49,7 @@ def run(args: Sequence[str]) -> None:
         raise UsageError(f"{path}: expected a YAML file of settings. Raw data goes after --source.")
     with placed(path or ""):
         document = _yaml.read(path) if path else {}
-        config = _config.Config(_config.put(document, dict(_flags(options)) | overrides))
+        config = _config.Config(_config.put(document, _flags(options, document) | overrides))
         with needing_extra():
             from lightning_wse.data._preprocess._run import Run
 
@@ -69,23 +68,24 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("file", nargs="?", metavar="FILE", help="A Model Zoo preprocessing file. Flags go over it.")
     parser.add_argument("--config", metavar="FILE", help="The same.")
     for names, (key, metavar, text) in _FLAGS.items():
-        kind: dict[str, Any] = {
-            "metavar": metavar,
-            "type": int if metavar == "N" else str,
-            "nargs": "+" if metavar == "PATH" else None,
-        }
-        parser.add_argument(
-            *names.split(), dest=key, help=text, **kind if metavar else {"action": "store_const", "const": True}
-        )
+        kind: dict[str, Any] = {"metavar": metavar, "type": int if metavar == "N" else str}
+        kind |= {"nargs": "+", "action": "extend"} if metavar == "PATH" else {}
+        switch = {"action": "store_const", "const": True}
+        parser.add_argument(*names.split(), dest=key, help=text, **kind if metavar else switch)
     parser.add_argument("--overwrite", action="store_true", help="Replace a dataset in the output folder.")
     return parser
 
 
-def _flags(options: argparse.Namespace) -> list[tuple[str, Any]]:
-    given = [(key, value) for key, *_ in _FLAGS.values() if (value := getattr(options, key)) is not None]
-    if getattr(options, "processing.huggingface_tokenizer"):
-        given += [("processing.custom_tokenizer", None), ("processing.tokenizer_params", None)]
-    return [(key, value[0] if isinstance(value, list) and len(value) == 1 else value) for key, value in given]
+def _flags(options: argparse.Namespace, document: dict[str, Any]) -> dict[str, Any]:
+    given = {key: value for key, *_ in _FLAGS.values() if (value := getattr(options, key)) is not None}
+    processing = document.get("processing")
+    if (
+        "processing.huggingface_tokenizer" in given
+        and isinstance(processing, dict)
+        and processing.get("custom_tokenizer")
+    ):
+        given |= {"processing.custom_tokenizer": None, "processing.tokenizer_params": None}
+    return {key: value[0] if isinstance(value, list) and len(value) == 1 else value for key, value in given.items()}
 
 
 def _overrides(args: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
@@ -93,19 +93,25 @@ def _overrides(args: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
     sections = {"setup": _config.Setup, "processing": _config.Processing, "dataset": _config.Dataset}
     hints = {f"{name}.{key}": hint for name, kind in sections.items() for key, hint in get_type_hints(kind).items()}
     paths = {path.partition(".")[2]: path for path in hints}
-    own = {name for names in _FLAGS for name in names.split()}
+    paths |= {key: f"setup.data.{key}" for key in ("type", "split", "cache_dir")}
     found, others, remaining = {}, [], iter(args)
     for arg in remaining:
         flag, has_value, value = arg.partition("=")
-        key = paths.get(flag[2:], flag[2:])
-        if flag in own or not flag.startswith("--") or key.partition(".")[0] not in sections:
+        head, dot, tail = flag[2:].partition(".")
+        key = paths.get(head, f"{_HOOK_ARGUMENTS}{head}" if head.endswith("_key") else head) + dot + tail
+        is_own = any(flag in names.split() for names in _FLAGS) and not head.endswith("_key")
+        if (
+            (is_own and not (has_value and hints.get(key) is bool))
+            or not flag.startswith("--")
+            or key.partition(".")[0] not in sections
+        ):
             others.append(arg)
             continue
         if not has_value and (value := next(remaining, "--")).startswith("--"):
             raise UsageError(f"{flag} needs a value, as in {flag}=VALUE.")
         # To YAML, a token such as [SEP] would be a list.
-        is_text = hints.get(key) in (str, str | None) and value != "null"
-        found[key] = value if is_text else _yaml.load_value(value)
+        is_text = hints.get(key) in (str, str | None) or key.endswith("_key")
+        found[key] = value if is_text and value != "null" else _yaml.load_value(value)
     return found, others
 
 

@@ -30,7 +30,38 @@ def scan(folders: Sequence[Path], sort_files: bool, key: str) -> list[TokenFile]
     paths = [path for folder in folders for path in list_files(folder, key)]
     files = [TokenFile(path, _read_shape(path)) for path in (sorted(paths, key=str) if sort_files else paths)]
     check_alike(files)
+    for folder in dict.fromkeys(folders):
+        _check_own(folder, sum(shape[0] for path, shape in set(files) if path.parent == folder), key)
     return files
+
+
+def _check_own(folder: Path, samples: int, key: str) -> None:
+    """What `preprocess` wrote, against its own account of it."""
+    try:
+        params = read_params(folder)
+        own, written = params["lightning_wse"], params["post-process"]["n_examples"]
+    except (ValueError, LookupError, TypeError):
+        return
+    if own and samples < written:
+        raise ValueError(
+            f"{key} {folder} has {samples:,} of the {written:,} samples that were written there. Copy or prepare it "
+            f"again or, if you moved files on purpose, remove its {PARAMS}."
+        )
+    if params.get("processing", {}).get("inverted_mask"):
+        raise ValueError(f"{key} {folder} has an inverted mask, which would put the loss on prompts and padding.")
+
+
+def is_whole(folder: Path) -> bool:
+    """Whether `preprocess` has finished there, and all its samples are still there."""
+    try:
+        written = read_params(folder)["post-process"]["n_examples"]
+        counts = []
+        for path in list_files(folder, ""):
+            with h5py.File(path, "r") as file:
+                counts.append(file.attrs["n_examples"])
+    except (OSError, ValueError, LookupError):
+        return False
+    return bool(sum(counts) == written)
 
 
 def check_alike(files: Sequence[TokenFile]) -> None:

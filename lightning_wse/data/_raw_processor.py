@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_wse.data._dataset import Mixture
-from lightning_wse.data._files import PARAMS, UNFINISHED
+from lightning_wse.data._files import is_whole
 from lightning_wse.data._preprocess._config import Config, put
 from lightning_wse.data._preprocess._errors import needing_extra
 from lightning_wse.data._processor import GptHDF5MapDataProcessor
@@ -77,15 +77,11 @@ class RawDatasetProcessor(GptHDF5MapDataProcessor):
             run = Run(self._config, self._cache)
         fingerprint = run.fingerprint(by_content=True)
         folder = self._cache / fingerprint
-        if not _is_complete(folder):
+        if not is_whole(folder):
             folder.mkdir(parents=True, exist_ok=True)
             # Other ranks and other runs wait for the one that came first.
             with (folder / ".turn").open("w") as lock:
                 fcntl.lockf(lock, fcntl.LOCK_EX)
-                if not _is_complete(folder):
+                if not is_whole(folder):
                     run.write(folder, fingerprint, overwrite=True)
         return folder
-
-
-def _is_complete(folder: Path) -> bool:
-    return (folder / PARAMS).exists() and not (folder / UNFINISHED).exists() and any(folder.glob("*.h5"))

@@ -16,8 +16,10 @@ __all__ = [
 
 _Record = Mapping[str, Any]
 _Turns = list[dict[str, Any]]
-# The roles of ShareGPT's files.
-_ROLES = {"human": "user", "gpt": "assistant"}
+# The roles of ShareGPT's files, and Gemma's.
+_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}
+# What chat templates read of a message, besides its role and content.
+_FIELDS = ("tool_calls", "function_call", "tool_call_id", "name", "reasoning_content")
 
 
 def text_read_hook(example: _Record, text_key: str = "text") -> _Turns:
@@ -47,9 +49,12 @@ def chat_read_hook(
     multi_turn_role_key: str = "role",
     multi_turn_content_key: str = "content",
 ) -> _Turns:
-    """A conversation."""
+    """A conversation, with its `tools` and its calls of them."""
     messages = _field(example, multi_turn_key, "multi_turn_key", list)
-    return _conversation(messages, multi_turn_role_key, multi_turn_content_key)
+    turns = _conversation(messages, multi_turn_role_key, multi_turn_content_key)
+    if turns and example.get("tools"):
+        turns[0]["fields"] = turns[0].get("fields", {}) | {"tools": example["tools"]}
+    return turns
 
 
 def dpo_read_hook(
@@ -72,15 +77,15 @@ def dpo_read_hook(
     ]
     if not all(side and side[-1]["type"] == "assistant" for side in sides):
         raise BadRecord(f"{chosen_key!r} and {rejected_key!r} must each end with the assistant's message.")
-    if len(sides[0]) > 1 or len(sides[1]) > 1:
-        prompt = sides[0][:-1]
-        if prompt != sides[1][:-1]:
-            raise BadRecord(f"{chosen_key!r} and {rejected_key!r} differ before their last message.")
-    elif prompt_key is not None:
-        given = _field(example, prompt_key, "prompt_key", (str, list))
-        prompt = _conversation(given) if isinstance(given, list) else [_turn("prompt", given)]
-    else:
+    prompt = sides[0][:-1]
+    if prompt != sides[1][:-1]:
+        raise BadRecord(f"{chosen_key!r} and {rejected_key!r} differ before their last message.")
+    if prompt_key is None and isinstance(chosen, str) and isinstance(rejected, str):
         return _split_dialogues(chosen, rejected, assistant_role)
+    # Answers that hold a user's message repeat the prompt.
+    if not any(turn["type"] == "user" for turn in prompt):
+        given = _field(example, prompt_key or "prompt", "prompt_key", (str, list))
+        prompt = (_conversation(given) if isinstance(given, list) else [_turn("prompt", given)]) + prompt
     return [*prompt, sides[0][-1] | {"type": "chosen"}, sides[1][-1] | {"type": "rejected"}]
 
 
@@ -109,7 +114,11 @@ def _conversation(messages: list[Any], role_key: str = "role", content_key: str 
     turns = []
     for message in messages:
         role = _field(message, role_key, "multi_turn_role_key").lower()
-        turns.append(_turn(_ROLES.get(role, role), _field(message, content_key, "multi_turn_content_key")))
+        fields = {key: message[key] for key in _FIELDS if message.get(key)}
+        only_calls = message.get(content_key) is None and fields.keys() & {"tool_calls", "function_call"}
+        text = "" if only_calls else _field(message, content_key, "multi_turn_content_key")
+        turn = _turn(_ROLES.get(role, role), text) | ({"fields": fields} if fields else {})
+        turns.append(turn | ({} if message.get("weight") is None else {"semantic_loss_weight": [message["weight"]]}))
     return turns
 
 

@@ -8,6 +8,7 @@ import pytest
 from raw_files import (
     BOS,
     EOS,
+    WORDS,
     counts,
     learned,
     preprocess,
@@ -115,7 +116,7 @@ def test_a_chat_has_loss_on_the_answers_and_their_ends(tokenizer, answers):
         (
             "{% for m in messages %}{{ m.role }}: {{ m.content }} {% endfor %}",
             "user: why assistant: sea <eos>",
-            " sea<eos>",
+            " sea <eos>",
         ),
         (
             "{% for m in messages %}[{{ m.content | length }}]{{ m.content }} <eos>{% endfor %}",
@@ -263,3 +264,10 @@ def test_a_setting_that_the_mode_does_not_read_is_named(capsys):
 def test_a_bad_setting_is_refused_before_anything_is_written(capsys, options, expected):
     assert expected in refusal(capsys, write(texts(1)), *options)
     assert not Path("out").exists()
+
+
+def test_infilling_never_runs_one_document_into_another(tokenizer):
+    rows = preprocess(write([f"{word} " * (9 + 7 * at) for at, word in enumerate(WORDS)]), "--fim_rate=0", length=48)
+    texts = [tokenizer.decode(whole(row)) for row in rows]
+    assert all(text.count("<bos>") == text.count("<eos><bos>") + 1 for text in texts)
+    assert any("<eos><bos>" in text for text in texts)

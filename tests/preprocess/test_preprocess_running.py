@@ -139,3 +139,15 @@ def test_repair_is_ftfys(parts):
 @given(st.text("aZ 1.&<\n'\u2018\u2019\u201c\u201d\u2013\u2014\u2026"), st.sampled_from(["NFC", "NFKC", None]))
 def test_typeset_text_is_repaired_as_by_ftfy(text, form):
     assert cleaned(text, Processing(ftfy_normalizer=form)) == ftfy.fix_text(text, normalization=form)
+
+
+@in_folder
+def test_the_loaders_refuse_what_they_would_misread(capsys):
+    preprocess(write(texts(100)), *SMALL)
+    Path("out/output_chunk_00001.h5").rename("out/mine.h5")
+    assert "mine.h5" in refusal(capsys, "raw.jsonl", "--overwrite")
+    Path("out/mine.h5").unlink()
+    preprocess("raw.jsonl", "--inverted_mask=true", out="inverted")
+    for folder, expected in (("out", "samples that were written there"), ("inverted", "inverted mask")):
+        with pytest.raises(ValueError, match=expected):
+            GptHDF5MapDataProcessor(data_dir=folder, batch_size=1).create_dataloader()

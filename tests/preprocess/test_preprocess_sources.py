@@ -138,3 +138,36 @@ def test_a_hook_that_fails_is_placed_in_the_data_and_in_its_code(capsys):
 def test_a_file_with_nothing_to_use_says_why(capsys, name, content, expected):
     Path(name).write_bytes(content)
     assert expected in refusal(capsys, name)
+
+
+def test_each_source_is_read_and_a_linked_file_once():
+    write(DOCUMENTS[:9], "in/a.jsonl"), write(DOCUMENTS[9:], "b.jsonl")
+    Path("in/again").symlink_to(".")
+    Path("in/latest.jsonl").symlink_to("a.jsonl")
+    rows = preprocess("in", "--source", "b.jsonl")
+    np.testing.assert_array_equal(rows, preprocess(write(DOCUMENTS), out="clean"))
+
+
+def test_skipping_a_line_of_a_text_file_loses_no_other():
+    Path("a.txt").write_bytes(b"the sea\ncaf\xe9\nthe reef")
+    np.testing.assert_array_equal(
+        preprocess("a.txt", "--skip_bad_records"), preprocess(write(["the sea\nthe reef"]), out="clean")
+    )
+    assert Path("out/skipped.log").read_text().startswith("a.txt, line 2: malformed")
+
+
+def test_an_archive_that_ends_between_members_is_refused(capsys):
+    Path("a.jsonl.zst.tar").write_bytes(tar()[: 512 * (2 + len(zst(CLEAN)) // 512)])
+    assert "the archive has no end" in refusal(capsys, "a.jsonl.zst.tar")
+
+
+def test_a_parquet_value_that_is_not_utf8_is_placed(capsys):
+    column = pyarrow.array([b"the sea", b"caf\xe9"]).view(pyarrow.string())
+    pyarrow.parquet.write_table(pyarrow.table({"text": column}), "a.parquet")
+    assert "a.parquet, row 2: a value cannot be read" in refusal(capsys, "a.parquet")
+
+
+def test_a_folder_without_a_vocabulary_is_no_tokenizer(capsys):
+    write([{"model_type": "gpt2"}], "model/config.json")
+    assert "model has no vocabulary" in refusal(capsys, write(DOCUMENTS), "--tokenizer", "model")
+    assert not Path("out").exists()

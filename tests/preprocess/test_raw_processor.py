@@ -89,3 +89,19 @@ def test_a_recipe_trains_from_raw_text(capsys, form):
     write(texts(9))
     assert main(["fit", "recipe.yaml"]) == 0
     assert [*Path().rglob("*.mdl"), *Path().rglob("*.ckpt")]
+
+
+def test_a_streamed_dataset_is_cached_by_its_records():
+    data = {"type": "huggingface", "source": "set", "split": "train", "streaming": True}
+    for seed in (0, 0, 1):
+        write(texts(9, seed), "set/train.jsonl")
+        rows(source=None, preprocessing={"setup": {"data": data}})
+    assert cached() == 2
+
+
+def test_a_cache_that_lost_a_file_is_made_again():
+    write(texts(9))
+    small = {"preprocessing": {"processing": {"write_chunk_size": 1}}}
+    first = rows(**small)
+    next(Path("cache").rglob("*1.h5")).unlink()
+    np.testing.assert_array_equal(rows(**small), first)

@@ -1,18 +1,24 @@
 """Applies a chat template, and finds each turn in what it gives."""
 
+import os
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from lightning_wse.data._preprocess._errors import BadRecord, attempt
 from lightning_wse.data._preprocess._tokenizer import Tokenizer
-from lightning_wse.data._preprocess._turns import Turn
+from lightning_wse.data._preprocess._turns import Region, Turn
 
 _PLACEHOLDER = re.compile(r"\ue000(\d+)\ue001")
+_CALLS = ("tool_calls", "function_call")
+# The fields of a message that are part of what it says.
+_SAID = (*_CALLS, "reasoning_content")
 _NO_TEMPLATE = (
     "dataset.chat_template: conversations need a chat template, and the tokenizer has none. Give one, or name an "
     "instruction-tuned model's tokenizer."
 )
+# A turn's number, and where it starts and ends.
+_Place = tuple[int, int, int]
 
 
 class Span(NamedTuple):
@@ -28,57 +34,92 @@ class Chat:
         self.exists = hasattr(self._inner, "apply_chat_template") and bool(
             template or getattr(self._inner, "chat_template", True)
         )
-        specials = sorted(tokenizer.special_tokens().values(), key=len, reverse=True)
-        self._turn_end = re.compile(rf"\s*(?:{'|'.join(map(re.escape, specials))})" if specials else "(?!)")
+        added = sorted(filter(str.strip, tokenizer.added_tokens()), key=len, reverse=True)
+        self._end_token = re.compile(rf"\s*(?:{'|'.join(map(re.escape, added))})" if added else "(?!)")
         if template:
             self.require()
-            messages = [{"role": role, "content": "A"} for role in ("user", "assistant")]
-            attempt(
-                "dataset.chat_template",
-                self._inner.apply_chat_template,
-                messages,
-                chat_template=template,
-                tokenize=False,
-            )
+            probe = [_blanked(Turn(role, []), 0) for role in ("user", "assistant")]
+            if not _PLACEHOLDER.search(attempt("dataset.chat_template", self._render, probe)):
+                raise ValueError("dataset.chat_template: it shows no message. Give the template's text, not its file.")
 
     def require(self) -> None:
         if not self.exists:
             raise ValueError(_NO_TEMPLATE)
 
     def spans(self, turns: Sequence[Turn], defaults: Sequence[int]) -> tuple[list[Span], bool]:
-        """With whether the template ends the last turn that has loss. That end is learned too, so that answers stop."""
+        """With whether a token ends the last turn. What ends a turn with loss is learned too, so that answers stop."""
         self.require()
-        text = self._render(turns, [turn.text for turn in turns])
-        # A turn's text may also occur in the template's own, so the layout is taken from placeholders.
-        layout = _PLACEHOLDER.split(self._render(turns, [f"\ue000{number}\ue001" for number in range(len(turns))]))
-        start, found = layout[0], list(zip(map(int, layout[1::2]), layout[2::2], strict=True))
-        if start + "".join(turns[number].text + following for number, following in found) != text:
-            start, found = _searched(text, turns)
-        spans, is_ended = [Span(start, 0)], True
-        for number, following in found:
-            spans += [Span(each.text, each.weight or 0, number) for each in turns[number].weighted(defaults[number])]
-            weight = spans[-1].weight if turns[number].regions else 0
-            end = self._turn_end.match(following) if weight else None
-            is_ended = bool(end) if weight else is_ended
-            spans += [Span(end[0], weight), Span(following[end.end() :], 0)] if end else [Span(following, 0)]
-        if lost := {number for number, default in enumerate(defaults) if default} - dict(found).keys():
-            raise BadRecord(f"the chat template changes or drops message {min(lost) + 1}, so its loss has no place.")
-        return spans, is_ended
+        text = self._render(turns)
+        self._check_tools(turns, text)
+        regions = [turn.weighted(default) for turn, default in zip(turns, defaults, strict=True)]
+        places = self._by_layout(turns, text) or self._one_by_one(turns, text)
+        learned = {number for number, own in enumerate(regions) if any(each.weight for each in own)}
+        if lost := learned - {number for number, *_ in places}:
+            raise BadRecord(f"the chat template drops or repeats message {min(lost) + 1}, so its loss has no place.")
+        spans, end, is_ended = [], 0, True
+        closing = text[places[-1][2] :] if places else ""
+        for (number, start, stop), limit in zip(places, [*(each[1] for each in places[1:]), len(text)], strict=False):
+            own = regions[number]
+            if text[start:stop] != turns[number].text:
+                if len({each.weight for each in own}) > 1:
+                    raise BadRecord(f"the chat template changes message {number + 1}, so its regions have no place.")
+                own = [Region(text[start:stop], own[0].weight)]
+            spans += [Span(text[end:start], 0), *(Span(each.text, each.weight or 0, number) for each in own)]
+            end = stop
+            if weight := own[-1].weight:
+                token = self._end_token.match(text, stop, limit)
+                end = token.end() if token else stop + len(closing) * text.startswith(closing, stop, limit)
+                spans.append(Span(text[stop:end], weight))
+                is_ended = bool(token or self._end_token.search(closing))
+        return [*spans, Span(text[end:], 0)], is_ended
 
-    def _render(self, turns: Sequence[Turn], texts: Sequence[str]) -> str:
-        messages = [{"role": turn.role, "content": text} for turn, text in zip(turns, texts, strict=True)]
-        options = {"chat_template": self._template} if self._template else {}
+    def _check_tools(self, turns: Sequence[Turn], text: str) -> None:
+        for keys in (_CALLS, ("tools",)):
+            found = [key for turn in turns for key in keys if key in turn.fields]
+            if found and self._render([_without(turn, keys) for turn in turns]) == text:
+                raise BadRecord(f"it has {found[0]!r}, which this chat template leaves out. Use one that shows them.")
+
+    def _by_layout(self, turns: Sequence[Turn], text: str) -> list[_Place]:
+        """A turn's text may also occur in the template's own, so it is never searched for."""
+        start, *layout = _PLACEHOLDER.split(self._render([*map(_blanked, turns, range(len(turns)))]))
+        places, built = [], start
+        for number, following in zip(map(int, layout[::2]), layout[1::2], strict=True):
+            places.append((number, len(built), len(built) + len(turns[number].text)))
+            built += turns[number].text + following
+        return places if built == text else []
+
+    def _one_by_one(self, turns: Sequence[Turn], text: str) -> list[_Place]:
+        """For a template that edits what is said: a turn is what changes when it alone is replaced."""
+        places: list[_Place] = []
+        for number, turn in enumerate(turns):
+            before, *rest = _PLACEHOLDER.split(self._render([*turns[:number], _blanked(turn, 0), *turns[number + 1 :]]))
+            start = _shared(before, text)
+            if len(rest) == 2 and start >= (places[-1][2] if places else 0):
+                stop = len(text) - _shared(rest[1][::-1], text[start:][::-1])
+                places.append((number, start, stop))
+        return places
+
+    def _render(self, turns: Sequence[Turn]) -> str:
+        messages = [{**turn.fields, "role": turn.role, "content": turn.text} for turn in turns]
+        options = {"tools": messages[0].pop("tools")} if "tools" in messages[0] else {}
+        options |= {"chat_template": self._template} if self._template else {}
         try:
             return str(self._inner.apply_chat_template(messages, tokenize=False, **options))
         except Exception as error:
             raise BadRecord(f"the chat template refuses the conversation: {error!s:.200}") from None
 
 
-def _searched(text: str, turns: Sequence[Turn]) -> tuple[str, list[tuple[int, str]]]:
-    """For a template whose layout depends on what is said. From the end, since its own prose comes first."""
-    found: list[tuple[int, str]] = []
-    for number, turn in reversed(list(enumerate(turns))):
-        if (start := text.rfind(turn.text)) >= 0:
-            found.insert(0, (number, text[start + len(turn.text) :]))
-            text = text[:start]
-    return text, found
+def says_nothing(turn: Turn) -> bool:
+    return turn.role != "system" and not turn.text.strip() and not turn.fields.keys() & _SAID
+
+
+def _shared(first: str, second: str) -> int:
+    return len(os.path.commonprefix([first, second]))  # noqa: RUF071
+
+
+def _without(turn: Turn, keys: Sequence[str]) -> Turn:
+    return turn._replace(fields={key: value for key, value in turn.fields.items() if key not in keys})
+
+
+def _blanked(turn: Turn, number: int) -> Turn:
+    return _without(turn, _SAID)._replace(regions=[Region(f"\ue000{number}\ue001")])

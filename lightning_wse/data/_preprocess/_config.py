@@ -77,7 +77,7 @@ class Processing:
 
 @dataclass
 class Truncation:
-    max_turn_length: int = 0
+    max_turn_length: int = 0  # Which is refused: it must be given.
     prompt_truncation_mode: Literal["keep_start", "keep_end"] | None = None
     # Model Zoo's own example spells it so.
     truncation_mode: Literal["keep_start", "keep_end"] | None = None
@@ -100,6 +100,7 @@ class Dataset:
     ignore_index: int = -100
     sep_token: str | None = None
     chat_template: str | None = None
+    strip_messages: bool = True
     truncate_to_msl: Truncation | None = None
     max_prompt_length: int = 512
     user_role: str = "user"
@@ -132,11 +133,7 @@ class Config:
             raise ValueError("setup.mode: with a read hook of your own, say which of the modes it is for.")
         own_mode = _MODE_OF_HOOK.get(self.hook.__name__, "finetuning") if is_ours else None
         self.mode = self.setup.mode or ("custom" if self.setup.token_generator else own_mode)
-        if (
-            own_mode
-            and self.mode not in (own_mode, "custom")
-            and (self.mode, own_mode) != ("pretraining", "finetuning")
-        ):
+        if own_mode and self.mode not in (own_mode, "custom"):
             raise ValueError(
                 f"processing.read_hook: {self.hook.__name__} is for {own_mode}, and the mode is {self.mode}."
             )
@@ -213,6 +210,8 @@ class Config:
         }
         check_at_least(0, **weights, **{"setup.processes": setup.processes or 0})
         check_at_least(1, **{"dataset.max_prompt_length": dataset.max_prompt_length})
+        if dataset.truncate_to_msl:
+            check_at_least(1, **{"dataset.truncate_to_msl.max_turn_length": dataset.truncate_to_msl.max_turn_length})
         if processing.max_seq_length > MAX_SEQ_LENGTH:
             raise ValueError(f"processing.max_seq_length: the limit is {MAX_SEQ_LENGTH:,}.")
         shares = {f"dataset.{key}": getattr(dataset, key) for key in ("fim_rate", "spm_rate", "mlm_fraction")}

@@ -24,7 +24,8 @@ def attempt(what: str, call: Callable[..., _T], *args: Any, **kwargs: Any) -> _T
     try:
         return call(*args, **kwargs)
     except Exception as error:
-        problem = f"{what}: {type(error).__name__}: {str(error).strip():.400}"
+        cause = f" ({error.__cause__!s:.200})" if error.__cause__ else ""
+        problem = f"{what}: {type(error).__name__}: {str(error).strip():.400}{cause}"
     raise ValueError(problem)
 
 

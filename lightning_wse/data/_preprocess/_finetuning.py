@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from lightning_wse.data._preprocess import _packing
-from lightning_wse.data._preprocess._chat import Chat, Span
+from lightning_wse.data._preprocess._chat import Chat, Span, says_nothing
 from lightning_wse.data._preprocess._config import Config, Truncation
 from lightning_wse.data._preprocess._errors import BadRecord, Unusable
 from lightning_wse.data._preprocess._mode import EMPTY, Example, Mode, Row
@@ -15,6 +15,7 @@ from lightning_wse.data._preprocess._turns import Turn
 
 NO_LOSS = "no token has loss"
 _ANSWERS = ("completion", "assistant")
+_OF_CHATS = ("chat_template", "strip_messages")
 _CHAT_HOOKS = ("chat_read_hook", "prompt_completion_chat_read_hook")
 
 
@@ -34,7 +35,8 @@ class _Answered(Mode):
         return np.concatenate([head, body, tail], axis=1).astype(np.int32)
 
     def _conversation(self, turns: Sequence[Turn], defaults: Sequence[int]) -> np.ndarray:
-        spans, is_ended = self._chat.spans([turn.stripped() for turn in turns], defaults)
+        turns = [turn.stripped() for turn in turns] if self.dataset.strip_messages else turns
+        spans, is_ended = self._chat.spans(turns, defaults)
         return self._tokens(spans, (), ends=not is_ended)
 
     def _joined(self, turns: Sequence[Turn], defaults: Sequence[int], separator: str) -> np.ndarray:
@@ -47,7 +49,7 @@ class _Answered(Mode):
 
 class Finetuning(_Answered):
     keys = frozenset(
-        {"use_vsl", "min_sequence_len", "sep_token", "chat_template", "truncate_to_msl", "semantic_loss_weight"}
+        {"use_vsl", "min_sequence_len", "sep_token", "truncate_to_msl", "semantic_loss_weight", *_OF_CHATS}
     )
 
     def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
@@ -56,14 +58,22 @@ class Finetuning(_Answered):
         self._separator = config.given["dataset"].get("sep_token", default) or ""
         if (name := getattr(config.hook, "__name__", "")) in _CHAT_HOOKS:
             self._chat.require()
-        unused = "sep_token" if name in _CHAT_HOOKS else "chat_template" * (name == "prompt_completion_text_read_hook")
-        self.keys -= {unused}
+            self.keys -= {"sep_token"}
+        elif name == "prompt_completion_text_read_hook":
+            self.keys -= {*_OF_CHATS}
+            if getattr(tokenizer.inner, "unk_token_id", None) in tokenizer.encode(self._separator):
+                raise ValueError(f"dataset.sep_token: the tokenizer cannot spell {self._separator!r}. Name another.")
 
     def encode(self, example: Example) -> list[Any]:
         turns, roles = example.turns, {turn.role for turn in example.turns}
-        if not turns or any(not turn.text.strip() for turn in turns if turn.role != "system"):
+        if not turns or any(map(says_nothing, turns)):
             raise Unusable(EMPTY)
         defaults = [int(turn.role in _ANSWERS) for turn in turns]
+        # What follows the last turn with loss teaches nothing.
+        while turns and not any(each.weight for each in turns[-1].weighted(defaults[-1])):
+            turns, defaults = turns[:-1], defaults[:-1]
+        if not turns:
+            raise Unusable(NO_LOSS)
         if roles <= {"prompt", "completion"}:
             tokens = self._joined(turns, defaults, self._separator)
         elif roles & {"prompt", "completion"}:
@@ -88,11 +98,12 @@ def _truncated(tokens: np.ndarray, length: int, is_answer: Sequence[int], settin
     order = [*(each for each in numbers if not is_answer[each]), *(each for each in numbers[::-1] if is_answer[each])]
     for turn in order:
         own = np.flatnonzero(tokens[2] == turn)
-        excess, spare = tokens.shape[1] - length, len(own) - max(settings.max_turn_length, 1)
+        excess, spare = tokens.shape[1] - length, len(own) - settings.max_turn_length
         if min(excess, spare) <= 0:
             continue
+        # An answer that is cut short must not teach the model to stop there.
+        tokens[1, own[-1] + 1 :] *= np.cumsum(tokens[2, own[-1] + 1 :] >= 0) > 0
         if is_answer[turn] and turn == numbers[-1]:
-            # An answer that is cut short must not teach the model to stop there.
             tokens = tokens[:, : min(max(length, own[-spare - 1] + 1), own[-1] + 1)]
         else:
             count = min(excess, spare)
@@ -104,7 +115,7 @@ class Preferences(_Answered):
     keys = frozenset(
         {
             "min_sequence_len",
-            "chat_template",
+            *_OF_CHATS,
             "max_prompt_length",
             "user_role",
             "assistant_role",
@@ -117,13 +128,13 @@ class Preferences(_Answered):
         super().__init__(config, tokenizer)
         rows = _packing.decoder_features(use_vsl=False)
         self.features = {"features": [f"{side}_{row}" for side in ("chosen", "rejected") for row in rows]}
-        unused = ("response_delimiter",) if self._chat.exists else ("user_role", "assistant_role")
+        unused = ("response_delimiter",) if self._chat.exists else ("user_role", "assistant_role", *_OF_CHATS)
         self.keys -= {*unused}
 
     def encode(self, example: Example) -> list[Any]:
         if len(example.turns) < 3 or [turn.role for turn in example.turns[-2:]] != ["chosen", "rejected"]:
             raise BadRecord("for DPO, the read hook must give the prompt's turns, then `chosen`, then `rejected`.")
-        if any(not turn.text.strip() for turn in example.turns if turn.role != "system"):
+        if any(map(says_nothing, example.turns)):
             raise Unusable(EMPTY)
         sides = [self._side([*example.turns[:-2], answer]) for answer in example.turns[-2:]]
         # Both answers must follow the same prompt.
@@ -134,6 +145,8 @@ class Preferences(_Answered):
         sides = [np.delete(side, slice(lead, lead + start), axis=1)[:2, : self.length] for side in sides]
         if not all(side[1, 1:].any() for side in sides):
             raise Unusable(NO_LOSS)
+        if np.array_equal(*sides):
+            raise Unusable("the two answers are the same, as far as they fit")
         self._check_length(max(side.shape[1] for side in sides))
         return [sides]
 
@@ -171,7 +184,10 @@ class Generation(Mode):
         if not any(region.text for region in turn.regions):
             raise Unusable(EMPTY)
         if all(isinstance(region.text, list) for region in turn.regions):
-            return [token for region in turn.regions for token in region.text]
+            ids = [token for region in turn.regions for token in region.text]
+            if tokenizer.size and max(ids) >= tokenizer.size:
+                raise BadRecord(f"its {turn.role} has the id {max(ids)}, and there are {tokenizer.size} tokens.")
+            return ids
         if tokenizer.inner is None or tokenizer.eos is None:
             raise BadRecord(f"its {turn.role} is text, which needs a tokenizer with an end-of-text token.")
         return [*tokenizer.before * first, *tokenizer.encode(turn.text), tokenizer.eos]

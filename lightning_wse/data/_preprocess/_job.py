@@ -20,11 +20,12 @@ from lightning_wse.data._preprocess._mode import EMPTY, Example, Mode
 from lightning_wse.data._preprocess._pretraining import Documents, Infilling, Packed
 from lightning_wse.data._preprocess._sources import Raw
 from lightning_wse.data._preprocess._tokenizer import Tokenizer
-from lightning_wse.data._preprocess._turns import Turn, names_in, turns_of
+from lightning_wse.data._preprocess._turns import names_in, turns_of
 
 _MODES = {"finetuning": Finetuning, "dpo": Preferences, "nlg": Generation, "custom": Custom}
 # The settings that only some modes read.
 _OF_SOME_MODES = ("short_seq_prob", "min_sequence_len", "semantic_loss_weight", "write_in_batch", "image_dir")
+_SWITCH_OF = {"shuffle_seed": "shuffle", "ftfy_normalizer": "use_ftfy"}
 _ONE_A_LINE = "The file must have one whole record on each line."
 _HOW_TO_SKIP = "To leave such records out, use --skip_bad_records, or `skip_bad_records: true` under `processing`."
 
@@ -59,6 +60,8 @@ class Job:
 
     def without_effect(self) -> list[str]:
         def is_idle(section: str, key: str) -> bool:
+            if key in _SWITCH_OF:
+                return not getattr(self.settings, _SWITCH_OF[key])
             if isinstance(self.mode, Custom) and key not in ("write_in_batch", "image_dir"):
                 return False
             return (section == "dataset" or key in _OF_SOME_MODES) and key not in self.mode.keys
@@ -116,8 +119,9 @@ class Job:
             raise Unusable("the read hook gave nothing")
         turns = []
         if not isinstance(self.mode, Custom):
-            for role, regions in turns_of(returned, self.settings, takes_ids=self.mode.takes_ids):
-                turns.append(Turn(role, [each._replace(text=self._clean(each.text, counts)) for each in regions]))
+            for turn in turns_of(returned, self.settings, takes_ids=self.mode.takes_ids):
+                regions = [each._replace(text=self._clean(each.text, counts)) for each in turn.regions]
+                turns.append(turn._replace(regions=regions))
             if self._named_regions:
                 counts.update(f"region {name}" for name in names_in(returned) & self._named_regions)
         return self.mode.encode(Example(turns, returned, raw.first, raw.last, rng, dropped))
@@ -156,7 +160,7 @@ class Job:
                 ids, mask = row["data"][at - 1 : at + 1]
                 block.counts["num_tokens"] += len(ids)
                 block.counts["non_pad_tokens"] += int(np.count_nonzero(ids != self.tokenizer.pad))
-                block.counts["loss_valid_tokens"] += int(np.count_nonzero(mask))
+                block.counts["loss_valid_tokens"] += self.mode.with_loss(row, mask)
                 if self.settings.inverted_mask:
                     mask[:] = mask == 0
             block.content += map(_compressed, row.values())

@@ -26,6 +26,8 @@ class Masked(Mode):
         self._mask: Any = getattr(tokenizer.inner, "mask_token_id", None)
         if self._mask is None or not tokenizer.size:
             raise ValueError("dataset.training_objective: mlm needs a tokenizer with a mask token, as BERT's has.")
+        if not self.dataset.mlm_fraction:
+            raise ValueError("dataset.mlm_fraction: with 0 nothing would be learned.")
         self._room = self.length - len(tokenizer.before) - len(tokenizer.after)
         if self._room < 1:
             raise ValueError(f"processing.max_seq_length: {self.length} holds only the special tokens. Raise it.")
@@ -54,6 +56,10 @@ class Masked(Mode):
             data[0, chosen[draws < 0.9]] = rng.choice(self._ordinary, (draws < 0.9).sum())
             data[0, chosen[draws < 0.8]] = self._mask
             yield {"data": data, "labels": self._labels(tokens[0, chosen], chosen)}
+
+    def with_loss(self, row: Row, mask: np.ndarray) -> int:
+        last = row["labels"][-1]
+        return int(np.count_nonzero(last if self.dataset.mlm_with_gather else last != self.dataset.ignore_index))
 
     def _labels(self, ids: np.ndarray, positions: np.ndarray) -> np.ndarray:
         if not self.dataset.mlm_with_gather:

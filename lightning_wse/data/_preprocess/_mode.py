@@ -58,6 +58,9 @@ class Mode:
         for group in self.groups(items):
             yield {"data": _packing.decoder_row(group, self.length, self.tokenizer.pad, self.use_vsl)}
 
+    def with_loss(self, row: Row, mask: np.ndarray) -> int:
+        return int(np.count_nonzero(mask))
+
     def groups(self, items: list[Any]) -> list[_packing.Group]:
         return [[item] for item in items]
 

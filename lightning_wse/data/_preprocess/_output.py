@@ -35,7 +35,7 @@ _COUNTS = (
 
 def existing(folder: Path) -> list[Path]:
     """What a new dataset in ``folder`` would replace."""
-    return [*sorted(folder.glob("*.h5")), *filter(Path.exists, (folder / PARAMS, folder / SKIPPED))]
+    return [*sorted(folder.glob("output_chunk_*.h5")), *filter(Path.exists, (folder / PARAMS, folder / SKIPPED))]
 
 
 def write_files(spool: Spool, job: Job, advance: Callable[[int], Any]) -> None:

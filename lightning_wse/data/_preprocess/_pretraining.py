@@ -131,4 +131,10 @@ class Infilling(Documents):
         return [before_prefix, *prefix, before_suffix, *suffix, before_middle, *middle]
 
     def groups(self, items: list[Any]) -> list[_packing.Group]:
-        return _packing.longest_first(items, self.length) if self.dataset.pack_sequences else super().groups(items)
+        if not self.dataset.pack_sequences:
+            return super().groups(items)
+        # Nothing may follow a text that has no EOS, since the rest of its document is elsewhere.
+        ended, unended = (
+            [each for each in items if (each[0, -1] == self.tokenizer.eos) == flag] for flag in (True, False)
+        )
+        return super().groups(unended) + _packing.longest_first(ended, self.length)

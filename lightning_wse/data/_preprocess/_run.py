@@ -8,6 +8,7 @@ import itertools
 import json
 import shutil
 import sys
+import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -15,11 +16,11 @@ from typing import Any
 from tqdm import tqdm
 
 from lightning_wse._lock import holding
-from lightning_wse.data._files import PUBLISHING, UNFINISHED, read_params
+from lightning_wse.data._files import PUBLISHING, UNFINISHED, is_whole, read_params
 from lightning_wse.data._preprocess import _output
 from lightning_wse.data._preprocess._config import Config
 from lightning_wse.data._preprocess._job import Block, Job
-from lightning_wse.data._preprocess._sources import open_source, records
+from lightning_wse.data._preprocess._sources import Raw, open_source, records
 from lightning_wse.data._preprocess._spool import SKIPPED, VERSION, Spool, State, saved_state
 from lightning_wse.data._preprocess._workers import working
 
@@ -44,6 +45,9 @@ class Run:
         describe = _content if by_content else lambda *file: file
         files = [describe(path.resolve(), path.stat().st_size, path.stat().st_mtime_ns) for path in self._source.files]
         kinds = ["".join(path.suffixes[-2:]) for path in self._source.files]
+        if not files:
+            # A dataset that is streamed or in memory. Only its records tell whether it is the same.
+            files = [_of_records(records(self._source, config)) if by_content else uuid.uuid4().hex]
         data = config.setup.data if self._source.dataset is not None else None
         own = (config.hook, type(job.tokenizer.inner), type(getattr(job.mode, "generator", None)))
         parts = [VERSION, config.shaping(), files, kinds, data, job.tokenizer.digest(job.settings), [*map(_code, own)]]
@@ -53,9 +57,15 @@ class Run:
         staging, resume = folder / UNFINISHED, self._config.processing.resume_from_checkpoint
         self._give_notices()
         with holding(folder), contextlib.ExitStack() as stack:
+            for other in sorted({*folder.glob("*.h5")} - {*_output.existing(folder)}):
+                raise FileExistsError(f"setup.output_dir: the loaders would read {other} too. Name another folder.")
             is_publishing = (staging / PUBLISHING).exists()
             if (found := _output.existing(folder)) and not overwrite and not is_publishing:
-                if resume and read_params(folder).get("lightning_wse", {}).get("fingerprint") == fingerprint:
+                if (
+                    resume
+                    and is_whole(folder)
+                    and read_params(folder).get("lightning_wse", {}).get("fingerprint") == fingerprint
+                ):
                     return say(f"{folder} is complete already.")
                 raise FileExistsError(
                     f"setup.output_dir: {folder} already holds {found[0].name}. Name another folder, or replace its "
@@ -140,6 +150,13 @@ def _content(path: Path, size: int, modified: int) -> str:
     with path.open("rb") as file:
         while piece := file.read(2**20):
             digest.update(piece)
+    return digest.hexdigest()
+
+
+def _of_records(found: Iterable[Raw]) -> str:
+    digest = hashlib.sha256()
+    for record in found:
+        digest.update(ascii(record.value).encode())
     return digest.hexdigest()
 
 

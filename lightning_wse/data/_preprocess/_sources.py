@@ -5,7 +5,7 @@ import io
 import os
 import re
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -27,7 +27,7 @@ _KINDS = {
 }
 _KNOWN = ".jsonl, .json.gz, .txt and .fasta (each also as .gz or .zst), .jsonl.zst.tar and .parquet"
 _TOO_LARGE = f"the record has more than {MAX_RECORD:,} characters. Split it up, and keep one record to a line."
-# Tokenizers attach a space to the next word, so a cut before one changes no token.
+# Tokenizers attach a space to the next word, so a cut before one seldom changes a token.
 _CUTS = (
     re.compile(r".*\S(?= \S)", re.DOTALL),
     re.compile(r".*\S(?=\s+\S)", re.DOTALL),
@@ -67,7 +67,7 @@ def open_source(config: Config, output: Path) -> Source:
         path = Path(name).expanduser()
         if not path.exists():
             raise FileNotFoundError(f"setup.data.source: {path} does not exist.")
-        found = list(_walk(path, output.resolve())) if path.is_dir() else [path]
+        found = list(_walk(path, {output.resolve()})) if path.is_dir() else [path]
         readable = [each for each in found if _kind(each) or (each == path and path.suffix.lower() == ".json")]
         if not readable:
             held = ", ".join(each.name for each in found[:5]) or "nothing"
@@ -77,10 +77,13 @@ def open_source(config: Config, output: Path) -> Source:
     return Source(files, others, sum(each.stat().st_size for each in files))
 
 
-def _walk(folder: Path, output: Path) -> Iterator[Path]:
+def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    """Each once, whatever links lead to it."""
+    seen.add(folder.resolve())
     for path in sorted(folder.iterdir()):
-        if not path.name.startswith(".") and path.resolve() != output:
-            yield from _walk(path, output) if path.is_dir() else [path]
+        if not path.name.startswith(".") and path.resolve() not in seen:
+            seen.add(path.resolve())
+            yield from _walk(path, seen) if path.is_dir() else [path]
 
 
 def _kind(path: Path) -> str | None:
@@ -92,7 +95,7 @@ def _open_dataset(name: str, options: dict[str, Any]) -> Source:
 
     what, options = f"setup.data.source: cannot load {name}", dict(options)
     if any(Path(name, marker).exists() for marker in ("state.json", "dataset_dict.json")):
-        split = options.pop("split", None)
+        split, _ = options.pop("split", None), options.pop("cache_dir", None)  # It is read where it lies.
         dataset = attempt(what, datasets.load_from_disk, name, **options)
         if split is not None:
             dataset = attempt(f"setup.data.split: {name} has no split {split!r}", lambda: dict(dataset.items())[split])
@@ -110,7 +113,7 @@ def records(source: Source, config: Config) -> Iterator[Raw]:
     source.done, name, problem = 0, str(config.setup.data.source), None
     try:
         if source.dataset is not None:
-            for record in _rows(name, source.dataset.with_format("arrow").iter(_ROWS_AT_ONCE)):
+            for record in _rows(name, source.dataset.with_format(None)):
                 source.done += 1
                 yield record
             return
@@ -122,10 +125,10 @@ def records(source: Source, config: Config) -> Iterator[Raw]:
                         source.done = before + file.tell()
                     yield record
             source.done = before + path.stat().st_size
-    except (OSError, EOFError, tarfile.TarError, pyarrow.ArrowException) as error:
-        problem = f"Cannot read {name}: {str(error).strip().rstrip('.')}. If it is damaged or cut short, copy it again."
     except BadRecord as error:
         problem = str(error)
+    except Exception as error:
+        problem = f"Cannot read {name}: {str(error).strip().rstrip('.')}. If it is damaged or cut short, copy it again."
     # Unchained, as in `attempt`.
     if problem:
         raise OSError(problem)
@@ -135,11 +138,15 @@ def _of_file(path: Path, file: IO[bytes], config: Config) -> Iterator[Raw]:
     kind, key = _kind(path), config.processing.read_hook_kwargs.get("text_key", "text")
     if kind == "parquet":
         table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-        yield from _rows(str(path), table.iter_batches(_ROWS_AT_ONCE, use_threads=False))
+        batches = table.iter_batches(_ROWS_AT_ONCE, use_threads=False)
+        yield from _rows(str(path), (row for batch in batches for row in _converted(batch)))
     elif kind == "tar":
         with tarfile.open(fileobj=file) as archive:
             for member in filter(tarfile.TarInfo.isfile, archive):
                 yield from _json_lines(f"{path}/{member.name}", _text(archive.extractfile(member), member.name))
+            # tarfile takes a header that is cut short for the end.
+            if os.pread(file.fileno(), tarfile.BLOCKSIZE, archive.offset) != bytes(tarfile.BLOCKSIZE):
+                raise EOFError("the archive has no end")
     elif kind == "text":
         yield from _parts(str(path), _text(file, path.name), key)
     elif kind == "fasta":
@@ -164,11 +171,10 @@ def _undecoded(text: str) -> int | None:
     return None
 
 
-def _checked(name: str, line: int, text: str, value: Any, **flags: bool) -> Raw:
+def _checked(name: str, line: int, text: str, value: Any) -> Raw:
     if (at := _undecoded(text)) is not None:
-        line += text.count("\n", 0, at)
         value = BadRecord(f"the byte {ord(text[at]) & 0xFF:#x} is not UTF-8. Save the file as UTF-8.")
-    return Raw(f"{name}, line {line}", value, len(text), **flags)
+    return Raw(f"{name}, line {line}", value, len(text))
 
 
 def _json_lines(name: str, stream: IO[str]) -> Iterator[Raw]:
@@ -190,9 +196,18 @@ def _parts(name: str, stream: IO[str], key: str) -> Iterator[Raw]:
         if len(text) > MAX_RECORD:
             raise BadRecord(f"{name}, line {line}: more than {MAX_RECORD:,} blanks follow. Remove them.")
         if len(text) > _PART and (cut := next(filter(None, (each.match(text) for each in _CUTS)), None)):
-            yield _checked(name, line, cut[0], {key: cut[0]}, first=first, last=False)
+            yield from _part(name, line, cut[0], key, first=first, last=False)
             line, text, first = line + cut[0].count("\n"), text[cut.end() :], False
-    yield _checked(name, line, text, {key: text}, first=first)
+    yield from _part(name, line, text, key, first=first, last=True)
+
+
+def _part(name: str, start: int, text: str, key: str, *, first: bool, last: bool) -> Iterator[Raw]:
+    """A line that is not UTF-8 is a bad record of its own, so that skipping it loses nothing else."""
+    if _undecoded(text) is not None:
+        lines = [_checked(name, number, each, {key: each}) for number, each in enumerate(text.split("\n"), start)]
+        yield from (each._replace(first=False) for each in lines if isinstance(each.value, BadRecord))
+        text = "\n".join(each.value[key] for each in lines if isinstance(each.value, dict))
+    yield Raw(f"{name}, line {start}", {key: text}, len(text), first, last)
 
 
 def _sequences(name: str, stream: IO[str], key: str) -> Iterator[Raw]:
@@ -216,12 +231,19 @@ def _sequences(name: str, stream: IO[str], key: str) -> Iterator[Raw]:
         yield _checked(name, headers.pop(0), sequence, {"header": title, key: sequence})
 
 
-def _rows(name: str, batches: Iterator[Any]) -> Iterator[Raw]:
-    number = 0
-    for batch in batches:
-        for row in batch.to_pylist():
-            number, size = number + 1, _size(row)
-            yield Raw(f"{name}, row {number}", row if size <= MAX_RECORD else BadRecord(_TOO_LARGE), size)
+def _converted(batch: Any) -> list[Any]:
+    try:
+        return list(batch.to_pylist())
+    except (ValueError, OverflowError) as error:
+        if len(batch) == 1:
+            return [BadRecord(f"a value cannot be read: {error!s:.100}.")]
+        return [row for at in range(len(batch)) for row in _converted(batch.slice(at, 1))]
+
+
+def _rows(name: str, rows: Iterable[Any]) -> Iterator[Raw]:
+    for number, row in enumerate(rows, 1):
+        size = _size(row)
+        yield Raw(f"{name}, row {number}", row if size <= MAX_RECORD else BadRecord(_TOO_LARGE), size)
 
 
 def _size(value: Any) -> int:

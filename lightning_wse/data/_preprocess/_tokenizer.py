@@ -69,6 +69,10 @@ class Tokenizer:
         own_pad = (getattr(inner, name, None) for name in ("pad_token_id", "pad_id"))
         self.pad = _first(settings.pad_id, settings.eos_id, *own_pad, self.eos) or 0
         self.size = len(inner) if hasattr(inner, "__len__") else getattr(inner, "vocab_size", None)
+        # transformers makes an empty one for a model's folder that has no tokenizer.
+        if self._plain and len(inner) <= len(inner.all_special_ids) + 2:
+            name = settings.huggingface_tokenizer or settings.custom_tokenizer
+            raise ValueError(f"processing: {name} has no vocabulary. Name a folder with the tokenizer's files.")
         for key in ("eos_id", "pad_id"):
             if self.size and (getattr(settings, key) or 0) >= self.size:
                 raise ValueError(
@@ -108,14 +112,14 @@ class Tokenizer:
             raise ValueError(f"{key}: {token!r} is not one token of this tokenizer. Name one that it has.")
         return ids[0]
 
-    def special_tokens(self) -> dict[int, str]:
-        added = getattr(self.inner, "added_tokens_decoder", {})
-        return {number: token.content for number, token in added.items() if token.special}
+    def added_tokens(self) -> list[str]:
+        return [token.content for token in getattr(self.inner, "added_tokens_decoder", {}).values()]
 
     def digest(self, settings: Processing) -> str:
         """Of its content, where that can be had."""
         content = self._backend.to_str() if self._backend else getattr(self.inner, "get_vocab", dict)()
-        named = None if self._backend else (settings.huggingface_tokenizer, settings.tokenizer_params)
+        params = {key: each for key, each in settings.tokenizer_params.items() if key != "token"}
+        named = (None if self._backend else settings.huggingface_tokenizer, params)
         others = [getattr(self.inner, name, None) for name in ("chat_template", "special_tokens_map")]
         return hashlib.sha256(repr((content, named, others, self.eos, self.pad)).encode()).hexdigest()
 

@@ -1,11 +1,14 @@
 """Checks what a read hook returns, and applies the settings of its semantic regions."""
 
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from lightning_wse.data._preprocess._config import Processing
 from lightning_wse.data._preprocess._errors import BadRecord
 
 _SHAPE = "the read hook must return a list of {'type': role, 'content': [{region: text}]}"
+_KEYS = {"type", "content", "fields", "semantic_loss_weight", "semantic_drop_mask", "semantic_attention_mask"}
 
 
 class Region(NamedTuple):
@@ -17,13 +20,16 @@ class Region(NamedTuple):
 class Turn(NamedTuple):
     role: str
     regions: list[Region]
+    # What else the chat template gets with the message.
+    fields: Mapping[str, Any] = MappingProxyType({})
 
     @property
     def text(self) -> str:
         return "".join(region.text for region in self.regions)
 
     def weighted(self, default: int) -> list[Region]:
-        return [Region(text, default if weight is None else weight) for text, weight in self.regions]
+        regions = self.regions or [Region("")]
+        return [Region(text, default if weight is None else weight) for text, weight in regions]
 
     def stripped(self, *, start: bool = True, end: bool = True) -> "Turn":
         regions = list(self.regions)
@@ -32,13 +38,19 @@ class Turn(NamedTuple):
                 del regions[at]
             if wanted and regions:
                 regions[at] = regions[at]._replace(text=strip(regions[at].text))
-        return Turn(self.role, regions)
+        return self._replace(regions=regions)
 
 
 def turns_of(returned: Any, settings: Processing, *, takes_ids: bool) -> list[Turn]:
     if not isinstance(returned, list) or not all(isinstance(each, dict) for each in returned):
         raise BadRecord(f"{_SHAPE}, and returned {returned!r:.80}.")
-    return [Turn(str(each.get("type", "text")), _regions(each, settings, takes_ids)) for each in returned]
+    turns = []
+    for each in returned:
+        if unknown := each.keys() - _KEYS:
+            raise BadRecord(f"a turn has the key {unknown.pop()!r}, and may have only {', '.join(sorted(_KEYS))}.")
+        if (regions := _regions(each, settings, takes_ids)) or not each["content"]:
+            turns.append(Turn(str(each.get("type", "text")), regions, each.get("fields") or {}))
+    return turns
 
 
 def names_in(returned: list[dict[str, Any]]) -> set[str]:
