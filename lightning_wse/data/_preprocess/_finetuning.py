@@ -145,7 +145,7 @@ class Preferences(_Answered):
         sides = [np.delete(side, slice(lead, lead + start), axis=1)[:2, : self.length] for side in sides]
         if not all(side[1, 1:].any() for side in sides):
             raise Unusable(NO_LOSS)
-        if np.array_equal(*sides):
+        if np.array_equal(sides[0], sides[1]):
             raise Unusable("the two answers are the same, as far as they fit")
         self._check_length(max(side.shape[1] for side in sides))
         return [sides]
