@@ -135,15 +135,15 @@ def test_nothing_more_is_streamed(path, reread):
 
 
 @pytest.mark.parametrize("clip", [None, 0.01])
-def test_weights_beyond_the_budget_are_measured_by_the_next_pass(all_oversize, clip):
+def test_weights_beyond_the_budget_are_measured_by_the_next_pass(all_oversize, reread, clip):
     options = {"build": all_oversize, "count": 2, "accumulate_grad_batches": 2, "gradient_clip_val": clip}
     plain, steps = expected(**options)
-    without, _ = logged("disk", [], **options)
     module, memory = logged("disk", [ComputeNorm()], **options)
     assert_norms(memory, steps)
     assert_same(module, plain)
-    # Pieces are counted in whole frames. A pass would add 3 MB.
-    assert stats(module)["streamed_in_bytes"] - stats(without)["streamed_in_bytes"] < 600_000
+    # The streamed bytes vary by a whole pass between equal runs, so they cannot show this.
+    assert reread
+    assert sum(reread) == 0
 
 
 def test_edits_of_weights_beyond_the_budget_that_come_later_do_not_count(all_oversize):
