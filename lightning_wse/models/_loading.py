@@ -16,6 +16,7 @@ from lightning_wse.models._deferred import check_shapes, held_weights
 from lightning_wse.models._hf import _hub
 from lightning_wse.models._hf._families import native_keys
 from lightning_wse.models._hf._layout import to_ours
+from lightning_wse.models._hf._overrides import overridden
 from lightning_wse.models._keys import Keys, config_of, expected_weights, given_config, merged
 from lightning_wse.models._origin import Origin
 from lightning_wse.models._transformers_decoder import TransformersDecoder
@@ -36,6 +37,7 @@ def has_fused_experts(config: DecoderConfig) -> bool:
 def _native(origin: Origin, overrides: Mapping[str, Any]) -> Decoder:
     keys = native_keys(origin.config)
     try:
+        _check_scaling(config_of(keys), overrides)
         with torch.device("meta"):
             decoder = Decoder(given_config(merged(keys, overrides, "moe")))
         _check_fit(keys, decoder)
@@ -49,6 +51,16 @@ def _native(origin: Origin, overrides: Mapping[str, Any]) -> Decoder:
         for name, parameter in wanted.items():
             parameter.detach().copy_(weights[name].load())
     return decoder
+
+
+def _check_scaling(theirs: DecoderConfig, overrides: Mapping[str, Any]) -> None:
+    kind, factor = theirs.pos_scaling_type, theirs.pos_scaling_factor
+    wanted = overrides.get("pos_scaling_factor", factor)
+    if (kind, factor) != ("linear", 1) and wanted != factor and "pos_scaling_type" not in overrides:
+        raise ValueError(
+            f"the pretrained model is scaled already, {kind!r} by {factor}, and pos_scaling_factor {wanted} would "
+            f"replace that, not multiply it. Give the whole factor, together with `pos_scaling_type: {kind}`."
+        )
 
 
 def _check_fit(keys: Keys, decoder: Decoder) -> None:
@@ -73,16 +85,22 @@ def _allocate(decoder: Decoder) -> None:
             module.register_parameter(name, made[old])
 
 
+def _is_encoder(config: Any) -> bool:
+    """`is_decoder` alone does not tell: GPT-NeoX has it false, and BART's causal model sets it itself."""
+    like_bert = type(config) in _hub.library().MODEL_FOR_MASKED_LM_MAPPING or config.model_type == "bert-generation"
+    return like_bert and not getattr(config, "is_decoder", True) and not config.is_encoder_decoder
+
+
 def _transformers(origin: Origin, overrides: Mapping[str, Any]) -> TransformersDecoder:
     transformers, kind = _hub.library(), origin.config["model_type"]
-    known = _hub.config_from(origin.config).to_dict()
-    if "dtype" in overrides:
-        raise ValueError("overrides: dtype has no effect, since the trainer's `precision` decides. Leave it out.")
-    for key in overrides:
-        check_choice("A key of overrides", key, [*known, "attn_implementation"])
-    config = _hub.config_from(merged(origin.config, overrides, *overrides))
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    if type(_hub.config_from(origin.config)) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise ValueError(f"{origin.source} is a {kind} model, of which transformers has no causal language model.")
+    config = overridden(origin.config, overrides)
+    if _is_encoder(config):
+        raise ValueError(
+            f"{origin.source} is a {kind} encoder, whose tokens see the later ones that they are to predict. "
+            "Name a causal language model, or set `overrides: {is_decoder: true}`."
+        )
     auto, problem = transformers.AutoModelForCausalLM, f"transformers cannot load {origin.source}"
     options = {"dtype": torch.get_default_dtype(), "trust_remote_code": False}
     if nn.ParameterList([torch.empty(1)])[0].is_meta:

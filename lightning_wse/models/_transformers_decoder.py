@@ -57,16 +57,27 @@ class TransformersDecoder(nn.Module):
         if span is None and positions is not None:
             raise ValueError("A batch with position_ids needs attention_span too, which says where its documents end.")
         if span is None:
-            outputs = [self.lm(input_ids=input_ids.long(), use_cache=False)]
+            outputs = [self._pass(input_ids.long())]
             logits = outputs[0].logits
         else:
             # Each document gets a row of its own, since not every model can keep those of one row apart.
             tokens, passes = input_ids.long().flatten(), list(_unpacked(span))
-            outputs = [self.lm(input_ids=tokens[places * real], use_cache=False) for places, real in passes]
+            outputs = [self._pass(tokens[places * real]) for places, real in passes]
             parts = [output.logits[real] for output, (_, real) in zip(outputs, passes, strict=True)]
             order = torch.cat([places[real] for places, real in passes]).argsort()
             logits = torch.cat(parts)[order].unflatten(0, input_ids.shape)
         return logits, [each.aux_loss for each in outputs if isinstance(getattr(each, "aux_loss", None), Tensor)]
+
+    def _pass(self, tokens: Tensor) -> Any:
+        # Only a model with a table of positions minds a longer row, and no key says which those are.
+        limit = getattr(self.lm.config.get_text_config(), "max_position_embeddings", None)
+        try:
+            return self.lm(input_ids=tokens, use_cache=False)
+        except IndexError:
+            if limit is None or tokens.shape[1] <= limit:
+                raise
+        # On its own, so that it counts as bad input.
+        raise ValueError(f"A sequence has {tokens.shape[1]} tokens, and the model {limit} positions. Shorten the rows.")
 
 
 def _unpacked(span: Tensor) -> Iterator[tuple[Tensor, Tensor]]:

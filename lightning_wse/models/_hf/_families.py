@@ -26,4 +26,8 @@ def native_keys(config: Mapping[str, Any]) -> Keys:
         keys = FAMILIES[kind].read(theirs)
     except ValueError as error:
         raise ValueError(f"{error} {_ADVICE}") from None
+    except (TypeError, KeyError) as error:
+        raise ValueError(
+            f"a value in this {kind} config is null, absent or of the wrong type ({error!r}). Correct its config.json."
+        ) from None
     return keys_of(config_of(keys))

@@ -103,6 +103,8 @@ class GptJ(_GptLike):
         "use_bias_in_output": True,
         **dict(zip(BIASES, (False, False, True), strict=True)),
     }
+    # transformers' GPT-J does not read it, and so would run another model than the one that was trained.
+    theirs_fixed: ClassVar = {"scale_attn_weights": True}
 
     def layout(self, ours: DecoderConfig) -> Layout:
         inner = {"norm1": "ln_1", OUT: "attn.out_proj", UP: "mlp.fc_in", DOWN: "mlp.fc_out"}

@@ -104,11 +104,25 @@ def config_from(data: Mapping[str, Any]) -> Any:
     if data.get("quantization_config"):
         raise ValueError("the model has a quantization_config, and only plain weights are read. Use its original.")
     # A copy, since transformers completes nested mappings in place.
-    keys = json.loads(json.dumps({key: value for key, value in data.items() if key not in _NOT_CARRIED}))
+    text = json.dumps({key: value for key, value in data.items() if key not in _NOT_CARRIED})
+    keys = json.loads(text, object_hook=_special_float)
+    # As AutoConfig does when it reads a folder.
+    if kind == "mistral" and "layer_types" in keys:
+        kind = keys["model_type"] = "ministral"
     # A rate is often written 0.0, and here transformers insists on a whole number.
     if kind == "mpt" and isinstance(keys.get("attn_config"), dict) and not keys["attn_config"].get("attn_pdrop"):
         keys["attn_config"]["attn_pdrop"] = 0
-    return attempt(f"transformers refuses this {kind} config", lambda: transformers.CONFIG_MAPPING[kind](**keys))
+    config = attempt(f"transformers refuses this {kind} config", lambda: transformers.CONFIG_MAPPING[kind](**keys))
+    # Beside `rope_parameters` this key wins, but not until transformers builds the model.
+    if keys.get("original_max_position_embeddings") and getattr(config, "rope_parameters", None):
+        config.standardize_rope_params()
+    return config
+
+
+def _special_float(data: dict[str, Any]) -> Any:
+    """transformers writes what JSON has no number for as `{"__float__": "Infinity"}`."""
+    is_one = len(data) == 1 and data.get("__float__") in ("Infinity", "-Infinity", "NaN")
+    return float(data["__float__"]) if is_one else data
 
 
 def config_data(config: Any) -> dict[str, Any]:
@@ -133,6 +147,8 @@ def read_weights(source: str) -> Weights:
     weights: Weights = {}
     for path in _weight_files(source):
         weights |= attempt(f"{path} cannot be read", functools.partial(_contents, path), "Copy or download it again.")
+    if not weights:
+        raise ValueError(f"{source} has safetensors files without any weight. Copy or download it again.")
     return weights
 
 

@@ -28,6 +28,9 @@ def read_rope(theirs: Any, head_size: int, *, may_be_partial: bool = False) -> K
     ):
         if not fits:
             raise ValueError(f"the native decoder cannot express rope_parameters.{name}={value!r}.")
+    for name in ("rope_theta", *(["factor"] if kind in ("linear", "dynamic", "llama3") else [])):
+        if not isinstance(rope.get(name), int | float):
+            raise TypeError(f"rope_parameters.{name} is {rope.get(name)}")
     options = {name: rope[name] for name in _SHARED_OPTIONS[kind] if rope.get(name) is not None}
     factor = 1.0 if kind == "default" else rope.get("factor") or longest / rope[_ORIGINAL]
     if kind == "dynamic":
