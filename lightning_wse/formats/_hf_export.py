@@ -13,7 +13,7 @@ from lightning_wse.models._config import DecoderConfig
 from lightning_wse.models._deferred import Deferred, Weights, cast, derived, widened
 from lightning_wse.models._description import Description
 from lightning_wse.models._hf._family import POSITIONS, QKV, attention_scale
-from lightning_wse.models._hf._layout import to_theirs
+from lightning_wse.models._hf._layout import is_buffer, to_theirs
 from lightning_wse.models._keys import TABLE, config_of, expected_weights
 
 
@@ -26,7 +26,8 @@ class Export(NamedTuple):
 def as_transformers(model: Model, dtype: torch.dtype | None) -> Export:
     """``model`` is plain. Without ``dtype`` it keeps its precision."""
     if not model.description.native:
-        return Export(Model(model.description, cast(model.weights, dtype)) if dtype else model, [])
+        weights = {name: each for name, each in model.weights.items() if not is_buffer(name)}
+        return Export(Model(model.description, model.weights | cast(weights, dtype)) if dtype else model, [])
     ours, found = config_of(model.description.config), match(model.description)
     target, dtype = found.target, dtype or model.weights[TABLE].dtype
     if target.moe and ours.moe:

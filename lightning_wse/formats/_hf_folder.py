@@ -4,6 +4,7 @@ import collections
 import contextlib
 import json
 import os
+import re
 import shutil
 import struct
 from collections.abc import Callable, Iterator
@@ -12,17 +13,24 @@ from pathlib import Path
 import torch
 
 from lightning_wse._atomic import _sync_folder, is_abandoned, partial_name
+from lightning_wse.formats._hf_older_keys import older_keys
 from lightning_wse.formats._hf_tokenizer import Companions
 from lightning_wse.formats._mdl_layout import pieces
-from lightning_wse.models._deferred import Deferred, Weights
+from lightning_wse.models._deferred import Deferred, Weights, is_finite
 from lightning_wse.models._hf import _hub
+from lightning_wse.models._hf._layout import is_buffer
 from lightning_wse.streaming._heap import Heap
 from lightning_wse.streaming._sizes import format_size
 
 SHARD_BYTES = 5 * 10**9
 _CODES = {dtype: code for code, dtype in _hub.DTYPES.items()}
-_OF_A_MODEL = {".json", ".safetensors", ".jinja", ".model"}
-_NAMED_FILES = {"merges.txt", "vocab.txt", "additional_chat_templates"}
+_WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
+# Whole names, since a suffix such as .json would take in the user's own files.
+_OTHER_FILES = {
+    *("config.json", _hub.GENERATION, _hub.INDEX, "chat_template.jinja", "chat_template.json"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),
+}
 _OF_OTHER_FORMATS = {".bin", ".ckpt", ".gguf", ".h5", ".mdl", ".onnx", ".pt", ".pth", ".safetensors"}
 
 
@@ -34,12 +42,27 @@ def check_folder(path: Path, *, replace: bool, how_to_replace: str) -> None:
     entries = sorted(path.iterdir()) if path.is_dir() else []
     if entries and not replace:
         raise ValueError(f"{path} exists. Choose another name, or replace it with {how_to_replace}.")
-    others = [each for each in entries if each.suffix not in _OF_A_MODEL and each.name not in _NAMED_FILES]
-    if others := others or ([] if (path / "config.json").is_file() else entries):
+    others = [each for each in entries if not _is_of_a_model(each)]
+    if others := others or ([] if _holds_a_model(path, entries) else entries):
         raise ValueError(
             f"{path} holds {others[0].name}, which is no part of an exported model, so it is not replaced. "
             "Choose another name, or empty it."
         )
+
+
+def _is_of_a_model(entry: Path) -> bool:
+    if entry.is_dir():
+        templates = (each.is_file() and each.suffix == ".jinja" for each in entry.iterdir())
+        return entry.name == "additional_chat_templates" and all(templates)
+    return entry.name in _OTHER_FILES or bool(_WEIGHT_FILE.fullmatch(entry.name))
+
+
+def _holds_a_model(path: Path, entries: list[Path]) -> bool:
+    try:
+        config = _hub.read_json(str(path.resolve()), "config.json") or {}
+    except ValueError:
+        return False
+    return "model_type" in config and any(_WEIGHT_FILE.fullmatch(each.name) for each in entries)
 
 
 def check_room(path: Path, nbytes: int) -> None:
@@ -64,7 +87,8 @@ def write_folder(path: Path, weights: Weights, companions: Companions, check: Ca
     by_type: collections.Counter[torch.dtype] = collections.Counter()
     for each in weights.values():
         by_type[each.dtype] += each.like.numel() * each.dtype.is_floating_point
-    config = companions.config | {
+    config = companions.config | (older_keys(companions.config) or {})
+    config |= {
         "dtype": str(by_type.most_common(1)[0][0]).removeprefix("torch."),
         "transformers_version": _hub.library().__version__,
     }
@@ -112,16 +136,21 @@ def _write_safetensors(path: Path, weights: Weights) -> None:
     text += b" " * (-len(text) % 8)
     with path.open("wb") as file:
         file.write(struct.pack("<Q", len(text)) + text)
-        for _, each in ordered:
-            file.writelines(_bytes_of(each))
+        for name, each in ordered:
+            file.writelines(_bytes_of(name, each))
             heap.check()
 
 
-def _bytes_of(weight: Deferred) -> Iterator[memoryview]:
+def _bytes_of(name: str, weight: Deferred) -> Iterator[memoryview]:
     values = weight.load()
     for index in pieces(tuple(values.shape), values.itemsize):
         # A copy: a storage that NumPy has seen can no longer hand its memory over to MemoryX.
         piece = values[index].clone(memory_format=torch.contiguous_format)
+        if not is_finite(piece) and not is_buffer(name):
+            raise ValueError(
+                f"{name} holds NaN or infinite values, so nothing is exported. If training diverged, take an earlier "
+                "checkpoint, or train again at a lower rate."
+            )
         yield piece.view(-1).view(torch.uint8).numpy().data
 
 

@@ -5,9 +5,10 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from lightning_wse.models._deferred import Weights, check_shapes, derived, held_weights, widened
+from lightning_wse.models._deferred import Weights, cast, check_shapes, derived, held_weights, widened
 from lightning_wse.models._description import Adapter, Description
 from lightning_wse.models._hf import _hub
 from lightning_wse.models._hf._families import native_keys
@@ -23,13 +24,14 @@ class Model:
     weights: Weights
 
 
-def from_hugging_face(name: str, *, native: bool = False) -> Model:
-    """It is plain already."""
+def from_hugging_face(name: str, *, native: bool = False, dtype: torch.dtype | None = None) -> Model:
+    """It is plain already. ``dtype`` is for the stored weights, so a norm that gains 1 here keeps its small part."""
     origin = _hub.read_origin(name)
     try:
         if native:
             native_keys(origin.config)  # A refusal comes before the download.
-        model = Model(Description(False, origin.config, origin=origin), _hub.read_weights(origin.source))
+        weights = _hub.read_weights(origin.source)
+        model = Model(Description(False, origin.config, origin=origin), cast(weights, dtype) if dtype else weights)
         return as_native(model) if native else model
     except ValueError as error:
         raise ValueError(str(error) if origin.source in str(error) else f"{name}: {error}") from None
@@ -49,6 +51,15 @@ def as_native(model: Model) -> Model:
     config = model.description.config
     keys = native_keys(config)
     return Model(dataclasses.replace(model.description, native=True, config=keys), to_ours(model.weights, config))
+
+
+def check_against_config(model: Model) -> None:
+    """Of transformers' form. Only for the native families is it known which weights a file must have."""
+    try:
+        native_keys(model.description.config)
+    except ValueError:
+        return
+    as_native(model)
 
 
 def plain(model: Model) -> Model:

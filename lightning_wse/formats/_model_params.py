@@ -38,6 +38,8 @@ def _description(params: Any, model_name: str) -> Description:
     parallel = any(word in model_name.lower() for word in ("gptj", "neox", "falcon"))
     name = str(next(filter(None, names), "gptj" if parallel else "gpt2"))
     kind = _registry.MODELS.get(_CLASSES.get(name.rpartition(".")[2], name))
+    if name.rpartition(".")[2] in ("PretrainedLanguageModel", "PretrainedModel"):
+        raise ValueError("it starts from a pretrained model, whose checkpoints hold their config. Leave --config out.")
     if kind is None:
         raise ValueError(f"its model is {name!r}, and only the keys of a native decoder can be read from it.")
     lora = keys.pop("lora_params", None) or next(_lora_params(params), None)

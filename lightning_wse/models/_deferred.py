@@ -1,6 +1,7 @@
 """Tensors that are read or computed only when their turn comes, so that a model passes through one at a time."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 
 import torch
@@ -50,9 +51,22 @@ def widened(tensor: Tensor) -> Tensor:
 
 
 def cast(weights: Weights, dtype: torch.dtype) -> Weights:
-    floats = {each for each in weights.values() if each.dtype.is_floating_point}
-    made = {each: derived(lambda tensor: tensor.to(dtype), each) for each in floats}
+    floats = {each: name for name, each in weights.items() if each.dtype.is_floating_point}
+    made = {each: derived(functools.partial(_converted, name, dtype), each) for each, name in floats.items()}
     return {name: made.get(each, each) for name, each in weights.items()}
+
+
+def _converted(name: str, dtype: torch.dtype, tensor: Tensor) -> Tensor:
+    result = tensor.to(dtype)
+    if result is not tensor and not tensor.is_meta and not is_finite(result) and is_finite(tensor):
+        kind = str(dtype).removeprefix("torch.")
+        raise ValueError(f"{name} has values too large for {kind}. Choose bfloat16 or float32 as the dtype.")
+    return result
+
+
+def is_finite(tensor: Tensor) -> bool:
+    """By its extremes, which take no memory and pass a NaN on."""
+    return not tensor.is_floating_point() or not tensor.numel() or all(each.isfinite() for each in tensor.aminmax())
 
 
 def check_shapes(found: Mapping[str, Deferred], expected: Mapping[str, Deferred]) -> None:

@@ -6,15 +6,12 @@ from typing import Any, NamedTuple
 import torch
 
 from lightning_wse.formats._hf_export import as_transformers
-from lightning_wse.formats._hf_matching import differences, factors, traits
 from lightning_wse.formats._mdl_layout import pieces
 from lightning_wse.formats._model import Model, as_native, from_hugging_face
 from lightning_wse.models._deferred import Deferred, Weights, held_weights
 from lightning_wse.models._keys import config_of
+from lightning_wse.models._traits import INCIDENTAL, differences, factors, traits
 from lightning_wse.plugin._saved_model import SavedModel, format_of, opened
-
-# They say how a model was stored, and not what it computes.
-_INCIDENTAL = ("dtype", "architectures", "use_cache")
 
 
 class Comparison(NamedTuple):
@@ -72,7 +69,7 @@ def _config_differences(*models: Model) -> list[tuple[str, Any, Any]]:
     if one.native != other.native:
         return [("implementation", *("native" if each.native else each.config["model_type"] for each in (one, other)))]  # type: ignore[list-item]
     if not one.native:
-        keys = [key for key in one.config | other.config if key not in _INCIDENTAL]
+        keys = [key for key in one.config | other.config if key not in INCIDENTAL]
         return differences(*({key: each.config.get(key) for key in keys} for each in (one, other)))
     configs = [config_of(each.config) for each in (one, other)]
     return differences(

@@ -12,10 +12,11 @@ import torch
 
 from lightning_wse.formats._hf_export import as_transformers
 from lightning_wse.formats._hf_folder import check_folder, check_room, size_of, write_folder
+from lightning_wse.formats._hf_older_keys import older_keys
 from lightning_wse.formats._hf_tokenizer import Companions
 from lightning_wse.formats._mdl_lightning import LEFT_OUT
-from lightning_wse.formats._model import Model, from_hugging_face
-from lightning_wse.models._deferred import Deferred, cast
+from lightning_wse.formats._model import Model, check_against_config, from_hugging_face
+from lightning_wse.models._deferred import Deferred
 from lightning_wse.models._description import KEY, Description
 from lightning_wse.plugin import _checkpoint_mdl
 from lightning_wse.plugin._checkpoint_io import write_as_named
@@ -45,15 +46,18 @@ def convert(
     check = functools.partial(_check_target, source, target, path, force)
     check()
     with contextlib.ExitStack() as stack:
-        if formats[0] == "hf":
-            model = from_hugging_face(source, native=formats[1] != "hf")
+        if formats == ("hf", "hf"):
+            model = from_hugging_face(source)
+            check_against_config(model)
+        elif formats[0] == "hf":
+            model = from_hugging_face(source, native=True, dtype=dtype)
         elif formats[1] == "hf":
             model = stack.enter_context(opened(source, config)).model()
         else:
             return _repack(stack.enter_context(opened(source, config)), path)
         if formats[1] == "hf":
             return export(model, path, tokenizer, dtype, check)
-        _write_model(Model(model.description, cast(model.weights, dtype)) if dtype else model, path)
+        _write_model(model, path)
     return []
 
 
@@ -64,6 +68,8 @@ def export(
     companions = Companions(theirs.description.config, theirs.description.origin, tokenizer)
     check_room(path, size_of(theirs.weights))
     write_folder(path, theirs.weights, companions, check)
+    if older_keys(companions.config) is None:
+        notices.append(f"Load {path} with transformers 5 or later. Version 4 would misread its rope_parameters.")
     if companions.tokenizer is None:
         notices.append(f"{path} has no tokenizer, since the model came with none. The option `tokenizer` adds one.")
     return notices
@@ -93,6 +99,15 @@ def _check_target(source: str, target: str, path: Path, force: bool) -> None:
         raise ValueError(f"{target} is a folder. Choose another name for the file.")
     elif path.exists() and not force:
         raise ValueError(f"{target} exists. Choose another name, or replace it with --force.")
+    elif path.is_file() and not _looks_like_a_checkpoint(path):
+        raise ValueError(f"{target} is not a checkpoint, so it is not replaced. Choose another name, or remove it.")
+
+
+def _looks_like_a_checkpoint(path: Path) -> bool:
+    """By its first bytes, so that one that was cut short counts: HDF5, or torch's zip file or older pickle."""
+    with path.open("rb") as file:
+        head = file.read(4)
+    return not head or head.startswith((b"\x89HDF", b"PK", b"\x80"))
 
 
 def _repack(saved: SavedModel, path: Path) -> list[str]:

@@ -23,6 +23,11 @@ _EXPERT = re.compile(r"(.+\.experts)\.experts\.(\d+)\.ffn\.(.+)\.weight")
 _BUFFERS = re.compile(r"\.(attn|attention)\.(bias|masked_bias|embed_positions)$|\.rotary_emb\.inv_freq$")
 
 
+def is_buffer(name: str) -> bool:
+    """Of a file's tensors, one that is no weight. It may be a mask, and infinite."""
+    return bool(_BUFFERS.search(name))
+
+
 def to_theirs(weights: Weights, ours: DecoderConfig, layout: Layout) -> Weights:
     """A tied head is left out, as in transformers' files."""
     weights = _separate_experts(weights)
@@ -151,7 +156,7 @@ def _respelled(stored: Weights, ours: DecoderConfig, layout: Layout) -> Weights:
         layer, _, kind = name.rpartition(".")
         if layer in ("lm_head", layout.head):
             result[f"{layout.head}.{kind}"] = each
-        elif not _BUFFERS.search(name):
+        elif not is_buffer(name):
             # A file may hold the model without its head, as GPT-2's does.
             name = f"{layout.base}.{name.removeprefix(f'{layout.base}.')}"
             result |= _as_saved_by_mixtral(name, each) if ours.moe else {name: each}
