@@ -55,12 +55,14 @@ class ExportToHuggingFace(Callback):
             self._check(trainer.model)
 
     def on_fit_end(self, trainer: TrainerView, loop: Any) -> None:
-        if _is_trial(trainer) or not trainer._is_global_zero:
-            return
+        if not _is_trial(trainer) and trainer._is_global_zero:
+            self._export(trainer.model)
+
+    def _export(self, module: Module) -> None:
         self._check_path()
         # No store of its own is needed to release the mapped files that the weights lie in.
-        with sweeping_behind(trainer.model.state_dict(), Store(_machine.default_folder())), _torch.unobserved():
-            notices = export(_model_of(trainer.model), self.path, self.tokenizer, self._dtype, self._check_path)
+        with sweeping_behind(module.state_dict(), Store(_machine.default_folder())), _torch.unobserved():
+            notices = export(_model_of(module), self.path, self.tokenizer, self._dtype, self._check_path)
         for notice in notices:
             rank_zero_warn(notice)
         rank_zero_info(f"Exported the model to {self.path}")

@@ -16,7 +16,8 @@ from torch.optim.lr_scheduler import LRScheduler
 from lightning_wse import _summaries
 from lightning_wse.models._config import DecoderConfig, ParallelConfig
 from lightning_wse.models._decoder import Decoder, ParallelDecoder, SequentialDecoder
-from lightning_wse.models._description import add_entry, inherit_origin
+from lightning_wse.models._description import add_entry, inherit_origin, read_entry
+from lightning_wse.models._drift import warn_of_drift
 from lightning_wse.models._loss import ratio
 from lightning_wse.models._metrics import EvalMetrics
 from lightning_wse.models._moe import MoEConfig
@@ -104,6 +105,7 @@ class LanguageModel(LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         inherit_origin(self, checkpoint)
+        warn_of_drift(read_entry(checkpoint), self, "the checkpoint")
 
     def lr_adjustment_groups(self) -> dict[str, tuple[list[str], float]]:
         """For each group, globs on parameter names and a factor on the learning rate."""

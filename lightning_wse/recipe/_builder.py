@@ -13,6 +13,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_wse import WSEStrategy
+from lightning_wse.models import PretrainedLanguageModel
 from lightning_wse.recipe import _yaml
 from lightning_wse.recipe._checkpoint import saved_model_config
 from lightning_wse.recipe._errors import UsageError, under_key
@@ -121,6 +122,9 @@ class Builder(LightningCLI):
         """Put the checkpoint's hyperparameters over the recipe's, and the command line's over both."""
         saved = saved_model_config(path, weights_only=self.config.weights_only is not False)
         if not saved:
+            return
+        # A converted file has the decoder's keys, which this module takes from its pretrained model instead.
+        if self.module_class is PretrainedLanguageModel and not saved.keys() & {"class_path", "pretrained"}:
             return
         requested = self.config.model.clone()
         try:

@@ -19,6 +19,8 @@ from torch.optim import Optimizer
 from lightning_wse import WSEStrategy
 from lightning_wse.callbacks import Callback
 from lightning_wse.models import LanguageModel
+from lightning_wse.models._description import Description, describe
+from lightning_wse.models._drift import drift
 from lightning_wse.plugin._lightning import phases as loops
 from lightning_wse.recipe._builder import quietly
 from lightning_wse.recipe._errors import UsageError, under_key
@@ -233,6 +235,8 @@ def check_together(outlines: Sequence[Outline], *, on_this_machine: bool) -> Non
                     weight.requires_grad for weight in each.model.parameters()
                 )
                 compare_weights(phase, trained.shapes, each.shapes, trained.phase.label, needs_some=relies)
+            if trained and phase.carries_last_weights and not phase.keeps_own_checkpoints:
+                compare_settings(phase, describe(trained.model), each.model, trained.phase.label)
             if trained and "global_step" in phase.carry and phase.command == "fit" and "ckpt_path" not in phase.own:
                 _check_steps_left(each, trained)
         trained = each if phase.command == "fit" else trained
@@ -259,6 +263,11 @@ def _check_backend(trainer: Trainer, first: Trainer) -> None:
             f"trainer.devices: phases share their processes, so each needs the first one's {first.num_devices} "
             f"devices on {first.num_nodes} nodes, and this has {trainer.num_devices} on {trainer.num_nodes}."
         )
+
+
+def compare_settings(phase: Phase, before: Description | None, now: torch.nn.Module, source: str) -> None:
+    if notice := drift(before, now, source):
+        phase.notify(f"model: {notice}")
 
 
 def compare_weights(

@@ -13,6 +13,7 @@ from lightning_wse._atomic import atomic_write
 from lightning_wse.recipe import _yaml
 from lightning_wse.recipe._check import Outline, check_together, outline
 from lightning_wse.recipe._errors import UsageError
+from lightning_wse.recipe._exports import check_export_paths
 from lightning_wse.recipe._phase import Phase, notify
 from lightning_wse.recipe._plan import as_table, plan_of
 from lightning_wse.recipe._recipe import Recipe
@@ -120,7 +121,9 @@ def plan(args: Sequence[str], *, as_json: bool) -> None:
 
 def check(args: Sequence[str]) -> None:
     recipe = _unrun(args)
-    count = len(_unrun_outlines(recipe, with_data=True))
+    outlines = _unrun_outlines(recipe, with_data=True)
+    check_export_paths(outlines)
+    count = len(outlines)
     print(f"{recipe.place or 'The recipe'} is valid ({count} phase{'s' * (count > 1)}).")
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import torch.distributed as dist
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 
+from lightning_wse.models._drift import DriftWarning
 from lightning_wse.plugin import _frozen
 from lightning_wse.plugin._checkpoint_io import StreamingCheckpointIO
 from lightning_wse.plugin._checkpoint_reader import CheckpointError, check_kind
@@ -37,15 +39,24 @@ def read_checkpoint(path: str, weights_only: bool | None) -> dict[str, Any]:
 class Handover:
     """Starts one phase from ``checkpoint``, of which it keeps only what the phase carries.
 
-    ``is_own_kind`` says whether the module may expect its own entries there.
+    ``is_own_kind`` says whether the module may expect its own entries there, and ``is_compared`` whether a change of
+    the model's settings has been told already.
     """
 
     def __init__(
-        self, outline: Outline, checkpoint: dict[str, Any], *, from_file: bool, resuming: bool, is_own_kind: bool
+        self,
+        outline: Outline,
+        checkpoint: dict[str, Any],
+        *,
+        from_file: bool,
+        resuming: bool,
+        is_own_kind: bool,
+        is_compared: bool,
     ) -> None:
         self._phase = phase = outline.phase
         self._from_file = from_file
         self._resuming = resuming
+        self._is_compared = is_compared
         self._entry = checkpoint.get(KEY, {})
         # An interrupted phase is built as it was at first, and then gets the rest from its own checkpoint.
         self._carry = phase.carry if phase.command == "fit" and not resuming else phase.carry & {"model"}
@@ -93,7 +104,10 @@ class Handover:
             if not self._resuming:
                 self._heir.fill(model)
             if self._tells_module:
-                model.on_load_checkpoint(self._rest | {"state_dict": model.state_dict()})
+                with warnings.catch_warnings():
+                    if self._is_compared:
+                        warnings.simplefilter("ignore", DriftWarning)
+                    model.on_load_checkpoint(self._rest | {"state_dict": model.state_dict()})
             self._heir.release()
             freeze(model, self._phase.own.get("freeze", ()))
             state = self._rest.get(type(trainer.datamodule).__qualname__)  # type: ignore[attr-defined]

@@ -40,6 +40,11 @@ class Phase:
         return frozenset(self.own.get("carry", _CARRIED_BY_DEFAULT))
 
     @property
+    def carries_last_weights(self) -> bool:
+        """Those of the last fit, for a phase that follows one."""
+        return "model" in self.carry and self.own.get("ckpt_path", "last") in ("last", "best")
+
+    @property
     def keeps_own_checkpoints(self) -> bool:
         return hasattr(self.builder.module_class, "_begin_phase")
 

@@ -11,14 +11,15 @@ from typing import Any
 from fsspec.core import url_to_fs
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from lightning_wse.models._description import read_entry
 from lightning_wse.plugin._checkpoint_reader import read_outline
 from lightning_wse.plugin._lightning import phases as loops
 from lightning_wse.plugin._patching import swapped
 from lightning_wse.recipe import _progress
 from lightning_wse.recipe._backend import Backend, Boundaries, lock
-from lightning_wse.recipe._check import Outline, compare_weights, shapes_of
+from lightning_wse.recipe._check import Outline, compare_settings, compare_weights, shapes_of
 from lightning_wse.recipe._errors import UsageError, under_key
-from lightning_wse.recipe._exports import check_exports
+from lightning_wse.recipe._exports import check_exports, holding_failures, tell_of_absent_exports
 from lightning_wse.recipe._handover import KEY, Handover, end_phase, read_checkpoint
 from lightning_wse.recipe._logs import OneLog
 from lightning_wse.recipe._phase import Phase, notify
@@ -43,6 +44,8 @@ class Run:
             self._record = Record(outlines[0].folder, writes=self._writes)
         self._backend = Backend()
         self._config = recipe.dump()
+        # The phases whose model has been compared with the settings of the weights that it will get.
+        self._compared = {each.index for each in self._phases if each.carries_last_weights and self._last_fit(each)}
         # The last fit's final checkpoint, made of the tensors in MemoryX.
         self._in_memory: dict[str, Any] | None = None
 
@@ -53,6 +56,8 @@ class Run:
             if not self._is_trial:
                 self._record.read()
             start = _progress.first_to_run(self._phases, self._settings, self._record)
+            for outline in self._outlines[:start]:
+                tell_of_absent_exports(outline, self._record)
             for outline in self._outlines[start:]:
                 outline.check_data()
                 self._check_named_checkpoint(outline, start)
@@ -85,6 +90,8 @@ class Run:
                 saved = read_outline(path, phase.builder.config.weights_only)
                 if "model" in phase.carry and outline.is_complete:
                     compare_weights(phase, shapes_of(saved.get("state_dict", {})), outline.shapes, path)
+                    compare_settings(phase, read_entry(saved), outline.model, path)
+                    self._compared.add(phase.index)
             elif path.endswith((".ckpt", ".mdl")) and any(map(Path(path).resolve().is_relative_to, folders)):
                 phase.notify(f"ckpt_path: {path} does not exist yet, so an earlier phase has to save it.")
             else:
@@ -116,6 +123,7 @@ class Run:
             from_file=path is not None,
             resuming=resume is not None,
             is_own_kind=same_class or self._named_checkpoint(phase) is not None,
+            is_compared=phase.index in self._compared,
         )
 
     def _entry(self, phase: Phase) -> tuple[Entry, str | None]:
@@ -160,16 +168,18 @@ class Run:
             save(checkpoint, filepath, *args, **kwargs)
 
         with boundaries.deferring_sigterm(trainer, phase), swapped(trainer.strategy, save_checkpoint=save_checkpoint):
-            with handover.starting(trainer, model):
-                phase.builder.call(trainer, model, data, ckpt_path=resume)
-            entry.logged_steps = steps
-            if phase.command == "fit":
-                self._end_fit(phase, trainer, entry)
+            # A failed export leaves the phase unfinished, so that a rerun resumes at its end and exports.
+            with holding_failures(trainer, record.folder / _final_checkpoint(phase)):
+                with handover.starting(trainer, model):
+                    phase.builder.call(trainer, model, data, ckpt_path=resume)
+                entry.logged_steps = steps
+                if phase.command == "fit":
+                    self._end_fit(phase, trainer, entry)
             entry.finished = True
             record.write()
 
     def _end_fit(self, phase: Phase, trainer: Trainer, entry: Entry) -> None:
-        entry.checkpoint = f"checkpoints/phase-{phase.index + 1}.ckpt"
+        entry.checkpoint = _final_checkpoint(phase)
         self._in_memory = end_phase(trainer, None if self._is_trial else self._record.folder / entry.checkpoint)
         entry.logged_steps = loops.logged_steps(trainer)
         best = getattr(trainer.checkpoint_callback, "best_model_path", None)
@@ -183,6 +193,10 @@ class _Marks(Callback):
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint[KEY] = self._handover.entry(trainer, self._identity)
+
+
+def _final_checkpoint(phase: Phase) -> str:
+    return f"checkpoints/phase-{phase.index + 1}.ckpt"
 
 
 def _is_of(path: str, identity: str, phase: Phase) -> bool:

@@ -11,7 +11,7 @@ from lightning.pytorch import Trainer
 from lightning_wse.recipe import _self_managed_progress as progress
 from lightning_wse.recipe._backend import Backend, Boundaries, lock
 from lightning_wse.recipe._check import Outline, freeze
-from lightning_wse.recipe._exports import check_exports
+from lightning_wse.recipe._exports import check_exports, tell_of_absent_exports
 from lightning_wse.recipe._phase import Phase, notify
 from lightning_wse.recipe._recipe import Recipe
 from lightning_wse.recipe._record import Entry, Record
@@ -75,6 +75,8 @@ class SelfManagedRun:
             self._records = [records[folder].read() for folder in folders]
             settings = [self._settings(each) for each in self._outlines]
             start, restart = progress.first_to_run(self._outlines, settings, self._records)
+            for outline in self._outlines[:start]:
+                tell_of_absent_exports(outline, self._records[outline.phase.index])
             remaining = self._outlines[start:]
             # An interrupted phase may no longer need what it started from, and says so itself if it does.
             named = [None if restart and each is remaining[0] else self._named_checkpoint(each) for each in remaining]

@@ -11,9 +11,10 @@ import torch
 from lightning_wse.data import HDF5DataModule
 from lightning_wse.formats import _mdl_reader
 from lightning_wse.models._decoder import Decoder
+from lightning_wse.models._description import describe
 from lightning_wse.models._embedding import check_length
 from lightning_wse.plugin._checkpoint_reader import CheckpointError
-from lightning_wse.recipe._check import Outline
+from lightning_wse.recipe._check import Outline, compare_settings
 from lightning_wse.recipe._errors import UsageError, under_key
 from lightning_wse.streaming._machine import default_folder
 from lightning_wse.trainer import ModelZooModule, _entries
@@ -38,6 +39,9 @@ def check_succession(outlines: Sequence[Outline]) -> None:
         with outline.phase.placing_errors():
             if "carry" in outline.phase.own:
                 raise UsageError("carry: a Model Zoo model chooses what it carries with LoadCheckpointStates.")
+            if continues and module._loads("model"):
+                before = outlines[index - 1]
+                compare_settings(outline.phase, describe(module_of(before).model), module.model, before.phase.label)
             if outline.phase.command != "fit":
                 continue
             if continues:

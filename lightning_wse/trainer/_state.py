@@ -13,7 +13,8 @@ import torch.distributed as dist
 
 from lightning_wse.callbacks import Callback, LoadCheckpointStates
 from lightning_wse.callbacks._checkpoint import Checkpoint
-from lightning_wse.models._description import add_entry, inherit_origin
+from lightning_wse.models._description import add_entry, inherit_origin, read_entry
+from lightning_wse.models._drift import warn_of_drift
 from lightning_wse.plugin import _checkpoint_mdl
 from lightning_wse.plugin._checkpoint_reader import CheckpointError
 from lightning_wse.streaming._engine import Engine
@@ -136,11 +137,15 @@ class Saving(Steps):
         with self._reading(source, held) as state:
             own = _own_entry(state, source)
             inherit_origin(self.model, state)
+            saved = read_entry(state)
             for callback in self.all_callbacks:
                 # It chooses what a run starts from. A run that was interrupted needs everything.
                 skipped = restart and isinstance(callback, LoadCheckpointStates)
                 if not skipped and hasattr(callback, "preprocess_checkpoint"):
                     callback.preprocess_checkpoint(self, state)
+            # A recipe tells of changes between its phases before the first one.
+            if "model" in state and not self._follows_a_phase:
+                warn_of_drift(saved, self.model, source)
             self._on_host(lambda: self._apply(state, own, source, restart=restart))
             self.call("on_load_checkpoint", state)
         self._file, self._passed_over = (Path(os.path.abspath(path)), self.global_step), None
