@@ -1,5 +1,8 @@
 """Tiny transformers models of every family, and the command that converts them."""
 
+import json
+from pathlib import Path
+
 import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -24,6 +27,16 @@ SHRUNK = {
     "gpt_neox": _SIZES | {"intermediate_size": 48},
     "falcon": _SIZES,
     "qwen2": _LLAMA,
+    "bert": _SIZES | {"intermediate_size": 48},
+    "gemma3_text": _LLAMA | {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 4},
+    "mamba2": {
+        "hidden_size": 16,
+        "num_hidden_layers": 1,
+        "num_heads": 4,
+        "head_dim": 8,
+        "n_groups": 1,
+        "chunk_size": 8,
+    },
     "mamba": {"hidden_size": 16, "num_hidden_layers": 1, "state_size": 4},
 }
 IDS = torch.randint(VOCABULARY, (2, 24), generator=torch.Generator().manual_seed(0))
@@ -73,6 +86,10 @@ def logits(model, ids=IDS):
 
 def assert_same_logits(first, second, ids=IDS):
     torch.testing.assert_close(logits(first, ids), logits(second, ids), rtol=0, atol=1e-4)
+
+
+def edit(path, **changes):
+    Path(path).write_text(json.dumps(json.loads(Path(path).read_text()) | changes))
 
 
 def checkpoint(*args):

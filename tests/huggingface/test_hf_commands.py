@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 import yaml
-from hf_models import assert_same_logits, checkpoint, convert, error_of, reloaded, tiny
+from hf_models import assert_same_logits, checkpoint, convert, edit, error_of, reloaded, tiny
 from safetensors.torch import load_file, save_file
 
 from lightning_wse import _atomic
@@ -30,10 +31,6 @@ def output(capsys, status, *args):
     capsys.readouterr()
     assert checkpoint(*args) == status
     return capsys.readouterr().out
-
-
-def edit(path, **changes):
-    Path(path).write_text(json.dumps(json.loads(Path(path).read_text()) | changes))
 
 
 def test_info_counts_tied_weights_once_in_every_format(original, capsys):
@@ -108,6 +105,39 @@ def test_existing_output_is_replaced_only_with_force_and_only_if_it_is_a_model(o
     assert_same_logits(reloaded("old"), original)
 
 
+@pytest.mark.parametrize(
+    "name", ["eval_results.json", "my_adapter.safetensors", "vocab.json/mine", "additional_chat_templates/notes.txt"]
+)
+def test_force_spares_the_users_file_beside_a_model(name, original, capsys):
+    convert("hf", "out")
+    Path("out", name).parent.mkdir(exist_ok=True)
+    Path("out", name).write_text("mine")
+    assert name.partition("/")[0] in error_of(capsys, "checkpoint", "convert", "hf", "out", "--force")
+    assert Path("out", name).read_text() == "mine"
+
+
+def test_force_spares_what_only_has_the_name_of_a_models_file(original, capsys):
+    Path("project").mkdir()
+    for target, file in (("project", "project/config.json"), ("notes.mdl", "notes.mdl")):
+        Path(file).write_text('{"db": 1}')
+        assert "not replaced" in error_of(capsys, "checkpoint", "convert", "hf", target, "--force")
+        assert Path(file).read_text() == '{"db": 1}'
+
+
+def test_weights_that_are_not_finite_do_not_replace_an_export(original, capsys):
+    # Older files have masks like this among their weights.
+    with_weights(lambda weights: weights | {"transformer.h.0.attn.masked_bias": torch.tensor(-torch.inf)})()
+    convert("hf", "out")
+    with_weights(lambda weights: weights | {"transformer.ln_f.bias": torch.full([32], 1e5)})()
+    for target in ("out", "a.mdl", "a.ckpt"):
+        message = error_of(capsys, "checkpoint", "convert", "hf", target, "--force", "--dtype=float16")
+        assert "ln_f.bias has values too large for float16" in message
+    with_weights(lambda weights: weights | {"transformer.ln_f.bias": torch.tensor([1.0, torch.nan] * 16)})()
+    assert "ln_f.bias holds NaN" in error_of(capsys, "checkpoint", "convert", "hf", "out", "--force")
+    assert sorted(each.name for each in Path().iterdir()) == ["hf", "out"]
+    assert_same_logits(transformers.AutoModelForCausalLM.from_pretrained("out"), original)
+
+
 @pytest.mark.parametrize("target", ["out", "out.mdl", "out.ckpt"])
 def test_a_failed_write_leaves_what_was_there(target, original, capsys):
     tiny("llama", "earlier")
@@ -160,6 +190,7 @@ def with_index(name):
         (lambda: Path("hf/model.safetensors").write_bytes(Path("hf/model.safetensors").read_bytes()[:-9]), "Copy or"),
         (with_weights(lambda weights: weights | {"score.weight": torch.ones(2)}), "no place in the model"),
         (with_weights(lambda weights: weights | {"lm_head.weight": torch.ones(61, 32)}), "tie_word_embeddings"),
+        (with_weights(lambda weights: {}), "without any weight"),
         (lambda: with_index("absent.safetensors"), "not beside it"),
         (lambda: with_index("../outside.safetensors"), "not beside it"),
     ],
@@ -167,7 +198,9 @@ def with_index(name):
 def test_a_spoilt_model_is_refused(spoil, message, original, capsys):
     spoil()
     assert message in error_of(capsys, "checkpoint", "convert", "hf", "a.mdl")
+    assert message in error_of(capsys, "checkpoint", "convert", "hf", "out")
     assert not Path("a.mdl").exists()
+    assert not Path("out").exists()
 
 
 @pytest.mark.parametrize(
@@ -188,6 +221,7 @@ def test_a_spoilt_model_is_refused(spoil, message, original, capsys):
         ("a.mdl out --config small.yaml", "do not fit the config"),
         ("a.mdl out --config phases.yaml", "phases have different models"),
         ("a.mdl out --config typo.yaml", "Did you mean 'hidden_size'"),
+        ("a.mdl out --config pretrained.yaml", "Leave --config out"),
         ("trap.ckpt out", "save it again without them"),
     ],
 )
@@ -195,6 +229,7 @@ def test_wrong_arguments(arguments, message, original, capsys):
     convert("hf", "a.mdl")
     torch.save({"state_dict": {}, "trap": Trap()}, "trap.ckpt")
     Path("small.yaml").write_text("model: {hidden_size: 24}")
+    Path("pretrained.yaml").write_text("model: {class_path: lightning_wse.models.PretrainedLanguageModel}")
     Path("typo.yaml").write_text("model: {hiden_size: 24}")
     Path("phases.yaml").write_text("{model: {}, phases: [{}, {model.pos_scaling_factor: 2}]}")
     before = set(Path().iterdir())

@@ -60,7 +60,14 @@ def test_a_model_goes_through_every_format_and_comes_back(kind, changes):
     torch.testing.assert_close(
         load_file("back/model.safetensors"), load_file("hf/model.safetensors"), rtol=0, atol=2e-7
     )
-    assert json.loads(Path("back/config.json").read_text()) == json.loads(Path("hf/config.json").read_text())
+    written, read = (json.loads(Path(each, "config.json").read_text()) for each in ("back", "hf"))
+    older = {"rope_theta", "rope_scaling", "rotary_emb_base", "rotary_pct", ORIGINAL}
+    assert {key: value for key, value in written.items() if key not in older} == read
+    if "rope_parameters" in read:
+        # transformers 4 has only the older keys to go by.
+        del written["rope_parameters"]
+        assert transformers.AutoConfig.for_model(**written).rope_parameters == read["rope_parameters"]
+        assert reloaded("back").config.rope_parameters == read["rope_parameters"]
 
     # A recipe that spells the keys out has no original config to fall back on.
     save_mdl({"model": native.state_dict(), "__metadata__": load_mdl("a.mdl")["__metadata__"]}, "bare.mdl")
@@ -114,6 +121,9 @@ def test_shards_are_read_and_written_and_keep_their_precision(monkeypatch):
     assert min(len(list(Path(each).glob("*.safetensors"))) for each in ("hf", "back")) > 2
     exported = transformers.AutoModelForCausalLM.from_pretrained("back")
     torch.testing.assert_close(exported.state_dict(), original.state_dict(), rtol=0, atol=0)
+    convert("hf", "same.mdl", "--dtype", "bfloat16")
+    convert("same.mdl", "again")
+    torch.testing.assert_close(reloaded("again").state_dict(), reloaded("hf").state_dict(), rtol=0, atol=0)
     convert("hf", "wide.mdl", "--dtype", "float32")
     assert {each.dtype for each in load_mdl("wide.mdl")["model"].values()} == {torch.float32}
 
@@ -200,6 +210,7 @@ def test_what_transformers_cannot_express_is_refused_by_name(keys, named, capsys
         ("qwen2", {}, "no model_type 'qwen2'"),
         ("bloom", {"apply_residual_connection_post_layernorm": True}, "apply_residual_connection_post_layernorm=True"),
         ("mpt", {"attn_config": {"alibi_bias_max": 16}}, "attn_config.alibi_bias_max=16"),
+        ("gptj", {"scale_attn_weights": False}, "scale_attn_weights=False"),
         ("falcon", {"alibi": True}, "alibi=True with parallel_attn=True"),
         ("llama", {"hidden_act": "laplace"}, "hidden_act='laplace'"),
         ("llama", rope("yarn", factor=2.0, truncate=False, **{ORIGINAL: 1024}), "truncate=False"),

@@ -7,7 +7,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import h5py
 import lightning as L
 import pytest
 import torch
@@ -25,6 +24,7 @@ from hf_models import (
     reloaded,
     tiny,
 )
+from hf_recipes import BOTH, LONGER, LORA, export, recipe, spec, zoo_trainer
 from lightning.pytorch.demos import BoringModel
 
 from lightning_wse.callbacks import ExportToHuggingFace
@@ -33,47 +33,6 @@ from lightning_wse.formats import load_mdl
 from lightning_wse.models import PretrainedLanguageModel, PretrainedModel, make_model_lora
 from lightning_wse.models._hf import _hub
 from lightning_wse.models._hf._families import FAMILIES
-
-BOTH = pytest.mark.parametrize("implementation", ["native", "transformers"])
-LORA = {"r": 2, "alpha": 4}
-LONGER = {
-    "native": {"pos_scaling_factor": 2, "max_position_embeddings": 64},
-    "transformers": {"rope_parameters": {"rope_type": "linear", "factor": 2.0}, "max_position_embeddings": 64},
-}
-DATA = {"data_dir": "data", "batch_size": 2}
-
-
-@pytest.fixture
-def base():
-    model = tiny("llama", "base", tie_word_embeddings=True)
-    add_tokenizer("base")
-    tokens = torch.randint(61, (8, 13))
-    Path("data").mkdir()
-    with h5py.File("data/tokens.h5", "w") as file:
-        file["data"] = torch.stack((tokens[:, :-1], torch.ones(8, 12), tokens[:, 1:]), 1).int().numpy()
-    return model
-
-
-def spec(name, **arguments):
-    return {"class_path": f"lightning_wse.{name}", "init_args": arguments}
-
-
-def export(path="export", **options):
-    return spec("callbacks.ExportToHuggingFace", path=path, **options)
-
-
-def recipe(implementation="native", callbacks=(), strategy=None, **sections):
-    optimizer = {"class_path": "torch.optim.AdamW", "init_args": {"lr": 0.01}}
-    model = spec(
-        "models.PretrainedLanguageModel", pretrained="base", implementation=implementation, optimizer=optimizer
-    )
-    trainer = {"max_steps": 2, "accelerator": "cpu", "default_root_dir": "out", "callbacks": list(callbacks)}
-    trainer |= {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    trainer["strategy"] = spec("WSEStrategy", memoryx="disk", **strategy or {})
-    data = spec("data.HDF5DataModule", train=spec("data.GptHDF5MapDataProcessor", **DATA))
-    settings = {"seed_everything": 1, "model": model, "data": data, "trainer": trainer, **sections}
-    Path("recipe.yaml").write_text(json.dumps(settings))
-    return "recipe.yaml"
 
 
 def fit_in_a_process(*arguments):
@@ -179,13 +138,6 @@ def test_adapters_are_carried_between_phases_and_their_loss_is_told(base, capsys
     assert checkpoint("diff", "out/checkpoints/phase-1.ckpt", "export") == 0
     assert checkpoint("diff", "base", "export") == 1
     assert reloaded("export").config.tie_word_embeddings
-
-
-def zoo_trainer(model, lr, callbacks=(), **fit):
-    init = {"model_dir": "out", "model": model, "optimizer": {"SGD": {"lr": lr}}, "loop": {"num_steps": 2}}
-    init |= {"callbacks": list(callbacks), "checkpoint": {"steps": 2}, "loggers": [{"TensorBoardLogger": None}]}
-    loader = {"data_processor": "GptHDF5MapDataProcessor", **DATA}
-    return {"trainer": {"init": init, "fit": {"train_dataloader": loader, **fit}}}
 
 
 @BOTH
