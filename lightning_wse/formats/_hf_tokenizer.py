@@ -45,8 +45,19 @@ class Companions:
     def save(self, folder: Path) -> None:
         if self.tokenizer is not None:
             self.tokenizer.save_pretrained(folder)
+            _respell(folder / "tokenizer_config.json")
         if self._generation:
             (folder / _hub.GENERATION).write_text(json.dumps(self._generation, indent=2) + "\n")
+
+
+def _respell(path: Path) -> None:
+    """transformers 4 fails on these two newer spellings, and 5 reads the older ones alike."""
+    config = json.loads(path.read_bytes())
+    if isinstance(config.get("extra_special_tokens"), list):
+        config["additional_special_tokens"] = config.pop("extra_special_tokens")
+    if config.get("tokenizer_class") == "TokenizersBackend":
+        config["tokenizer_class"] = "PreTrainedTokenizerFast"
+    path.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
 
 
 def _load(source: str, advice: str) -> Any:

@@ -122,3 +122,12 @@ def test_older_keys_of_the_source_do_not_go_stale(base):
     written = json.loads(Path("export/config.json").read_text())
     assert (written["rope_theta"], written["rotary_emb_base"], written["rotary_pct"]) == (50, 50, 0.25)
     assert transformers.AutoConfig.from_pretrained("export").rope_parameters["rope_theta"] == 50
+
+
+def test_the_tokenizer_is_written_in_the_spelling_that_both_versions_read(base):
+    edit("base/tokenizer_config.json", extra_special_tokens=["w5"])
+    convert("base", "out")
+    written = json.loads(Path("out/tokenizer_config.json").read_text())
+    assert (written["tokenizer_class"], written["additional_special_tokens"]) == ("PreTrainedTokenizerFast", ["w5"])
+    first, second = map(transformers.AutoTokenizer.from_pretrained, ("base", "out"))
+    assert (type(first), first.all_special_tokens) == (type(second), second.all_special_tokens)
