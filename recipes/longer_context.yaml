@@ -31,7 +31,7 @@ phases:
     trainer: {max_steps: 5}
 
   - name: extend
-    # Positions are halved, so that 16384 of them span what 8192 did.
+    # Positions are halved, so that 16384 of them span what 8192 did. A later phase must repeat this line.
     model.overrides: {pos_scaling_factor: 2, max_position_embeddings: 16384}
     # This suits a few CPU cores. To train the far positions too, raise it to 16384.
     data.train.max_sequence_length: 1024
