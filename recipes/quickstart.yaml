@@ -56,6 +56,9 @@ trainer:
   gradient_clip_val: 1.0
   num_sanity_val_steps: 0
   log_every_n_steps: 10
+  callbacks:
+    - class_path: lightning_wse.callbacks.EleutherEvalHarness # A task that needs no download. Chance is 0.25.
+      init_args: {eeh_args: {tasks: python_spelling}, tokenizer: bytes, every_n_vals: 5}
   default_root_dir: runs/quickstart
   logger: # Each run gets a folder of its own: runs/quickstart/version_0, version_1, ...
     class_path: lightning.pytorch.loggers.TensorBoardLogger

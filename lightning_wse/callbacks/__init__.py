@@ -2,6 +2,7 @@
 
 from lightning_wse.callbacks import _bridge  # noqa: F401  It starts to watch for our loggers.
 from lightning_wse.callbacks._base import Callback, ValidationCallback
+from lightning_wse.callbacks._big_code_eval_harness import BigCodeEvalHarness
 from lightning_wse.callbacks._check_loss import CheckLoss
 from lightning_wse.callbacks._checkpoint import Checkpoint
 from lightning_wse.callbacks._compute_norm import ComputeNorm
@@ -9,6 +10,7 @@ from lightning_wse.callbacks._count_params import CountParams
 from lightning_wse.callbacks._debug_args_path import DebugArgsPath
 from lightning_wse.callbacks._dump_activations import DumpActivations
 from lightning_wse.callbacks._dump_available_tensor_names import DumpAvailableTensorNames
+from lightning_wse.callbacks._eleuther_eval_harness import EleutherEvalHarness
 from lightning_wse.callbacks._email_notification import EmailNotification
 from lightning_wse.callbacks._export_to_hugging_face import ExportToHuggingFace
 from lightning_wse.callbacks._flags import GlobalFlags, ScopedTrainFlags, ScopedValidateFlags
@@ -33,6 +35,7 @@ from lightning_wse.callbacks._selective_grad import SelectiveGrad
 from lightning_wse.callbacks._summary_tensor_listener import SummaryTensorListener
 
 __all__ = [
+    "BigCodeEvalHarness",
     "Callback",
     "CheckLoss",
     "Checkpoint",
@@ -41,6 +44,7 @@ __all__ = [
     "DebugArgsPath",
     "DumpActivations",
     "DumpAvailableTensorNames",
+    "EleutherEvalHarness",
     "EmailNotification",
     "ExportToHuggingFace",
     "GlobalFlags",

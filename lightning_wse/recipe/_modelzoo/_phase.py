@@ -31,7 +31,6 @@ _MACHINERY = {
 }
 _INIT = ("device", "backend", "model_dir", "model", "seed", "optimizer", "schedulers", "sparsity", *_MACHINERY)
 _WITHOUT_EFFECT = ("floputilization", "logsparsity", "weightcompression")
-_HARNESSES = ("eleutherevalharness", "bigcodeevalharness")
 
 
 class Phase:
@@ -102,9 +101,7 @@ class Phase:
         for key, base in (("callbacks", pl.Callback), ("loggers", pl.loggers.Logger)):
             path = f"trainer.init.{key}"
             for name, arguments in (_components.named(each, path) for each in listed(self._init.get(key))):
-                if name.lower() in _HARNESSES and self._runs and self.command != "validate" and arguments is not None:
-                    raise UsageError(f"{path}.{name}: this release cannot run the evaluation harnesses. Leave it out.")
-                if name.lower() in (*_WITHOUT_EFFECT, *_HARNESSES):
+                if name.lower() in _WITHOUT_EFFECT:
                     self.notices += [name] * (arguments is not None)
                 elif arguments is not None:
                     found[key].append(_components.callback_or_logger(name, arguments, base, path))

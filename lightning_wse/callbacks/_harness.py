@@ -1,0 +1,220 @@
+"""What the evaluation harnesses share: their schedule, and a run that leaves training as it was."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+from lightning.pytorch import strategies
+from lightning.pytorch.utilities.seed import isolate_rng
+from torch.nn import Module
+
+from lightning_wse._atomic import atomic_write
+from lightning_wse.callbacks._base import ValidationCallback
+from lightning_wse.callbacks._flags import Flags
+from lightning_wse.callbacks._machinery import check_counts
+from lightning_wse.callbacks._plain_view import PlainView
+from lightning_wse.callbacks._view import TrainerView
+from lightning_wse.evals import _ranks, _subject
+from lightning_wse.evals._runner import Runner
+from lightning_wse.evals._tokens import Tokens
+from lightning_wse.plugin._patching import swapped
+from lightning_wse.plugin._strategy import WSEStrategy
+
+_RESIDENT_BUDGET = 2**28
+_SHARDING = (strategies.FSDPStrategy, strategies.ModelParallelStrategy)
+
+
+class Harness(ValidationCallback):
+    _scope: str
+
+    def __init__(
+        self,
+        *,
+        tokenizer: Any = None,
+        pretrained_model_name_or_path: str | None = None,
+        tokenizer_file_path: str | None = None,
+        eos_id: int | None = None,
+        model: str | Module | None = None,
+        max_sequence_length: int | None = None,
+        batch_size: int | None = None,
+        every_n_vals: int = 1,
+        every_n_steps: int | None = None,
+        name_scope: str | None = None,
+        flags: dict[str, Any] | None = None,
+        data_dir: str | None = None,
+        keep_data_dir: bool = False,
+        bos_token: str | int | None = None,
+        num_workers: int | None = None,
+        shuffle: bool | None = None,
+    ) -> None:
+        """The arguments of both harnesses.
+
+        Args:
+            tokenizer: A Hugging Face name, folder or tokenizer, or "bytes". By default that of the pretrained model.
+            pretrained_model_name_or_path: Model Zoo's name for `tokenizer`.
+            tokenizer_file_path: A `tokenizer.json`, in its place.
+            eos_id: By default the tokenizer's.
+            model: The language model or its dotted path, where the module holds several.
+            max_sequence_length: By default the model's.
+            batch_size: Sequences in a pass. By default as many as the budget allows.
+            every_n_vals: Runs after every so many validations, and after the last.
+            every_n_steps: Runs after every so many optimizer steps instead, and after the last.
+            name_scope: The prefix of the tags, and the folder of the files.
+            flags: Has no effect here.
+            data_dir: Has no effect here, since requests stay in memory.
+            keep_data_dir: Has no effect here.
+            bos_token: Has no effect here.
+            num_workers: Has no effect here.
+            shuffle: Has no effect here.
+        """
+        check_counts(1, every_n_vals=every_n_vals, every_n_steps=every_n_steps, batch_size=batch_size)
+        check_counts(2, max_sequence_length=max_sequence_length)
+        if every_n_steps and every_n_vals != 1:
+            raise ValueError("every_n_vals and every_n_steps are two schedules. Give one.")
+        if sum(each is not None for each in (tokenizer, pretrained_model_name_or_path, tokenizer_file_path)) > 1:
+            raise ValueError("Give one of tokenizer, pretrained_model_name_or_path and tokenizer_file_path.")
+        self._tokenizer = (
+            pretrained_model_name_or_path if tokenizer is None else tokenizer,
+            tokenizer_file_path,
+            eos_id,
+        )
+        self._model, self._max_length, self._batch_size = model, max_sequence_length, batch_size
+        self.every_n_vals, self.every_n_steps, self.name_scope = every_n_vals, every_n_steps, name_scope
+        idle = {"data_dir": data_dir, "keep_data_dir": keep_data_dir, "bos_token": bos_token}
+        idle |= {"num_workers": num_workers, "shuffle": shuffle}
+        self._idle = [*Flags(flags).flags, *(name for name, value in idle.items() if value)]
+        self._runner: Runner | None = None
+        self._last_step: int | None = None
+
+    def notices(self) -> list[str]:
+        return [f"{type(self).__name__} {name}" for name in self._idle]
+
+    def _load(self, runner: Runner) -> None:
+        raise NotImplementedError
+
+    def _evaluate(self, runner: Runner, folder: Path, step: int) -> tuple[dict[str, float], dict[Path, Any]]:
+        """The scores, and the files to write."""
+        raise NotImplementedError
+
+    def on_enter_fit(self, trainer: TrainerView, stack: Any, *_: Any) -> None:
+        self._last_step = None
+        self._prepare(trainer)
+        stack.callback(self._release)
+        # The monitors must come after the scores that they read.
+        lightning: Any = trainer._lightning
+        monitors = (pl.callbacks.EarlyStopping, pl.callbacks.Checkpoint)
+        lightning.callbacks = sorted(lightning.callbacks, key=lambda each: isinstance(each, monitors))
+
+    def on_enter_validate_all(self, trainer: TrainerView, stack: Any, *_: Any) -> None:
+        if self._runner is None:
+            self._prepare(trainer)
+            stack.callback(self._release)
+
+    def _release(self) -> None:
+        """A callback must not keep a model alive."""
+        self._runner = None
+
+    def _prepare(self, trainer: TrainerView) -> None:
+        def work() -> None:
+            try:
+                self._runner = self._runner_for(trainer)
+                self._load(self._runner)
+            except ValueError as error:
+                self._runner, error.args = None, (f"{type(self).__name__}: {error}",)
+                raise
+
+        with isolate_rng():
+            _ranks.together(work)
+
+    def _runner_for(self, trainer: TrainerView) -> Runner:
+        assert trainer._lightning is not None
+        strategy = trainer._lightning.strategy
+        if isinstance(strategy, _SHARDING) or getattr(strategy, "zero_stage_3", False):
+            raise ValueError(f"{type(strategy).__name__} leaves no rank a whole model to score. Use wse or ddp.")
+        subject = _subject.find(trainer.model, self._model)
+        length = self._max_length or subject.max_length or 2048
+        if length > (subject.max_length or length):
+            raise ValueError(f"max_sequence_length is {length}, and the model has {subject.max_length} positions.")
+        engine = strategy._engine if isinstance(strategy, WSEStrategy) else None
+
+        @contextlib.contextmanager
+        def computing() -> Iterator[None]:
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(torch.no_grad())
+                if engine is not None:
+                    engine.refresh()
+                    stack.enter_context(engine.computing())
+                own = getattr(getattr(trainer, "precision", None), "autocast_context_manager", None)
+                stack.enter_context((own or strategy.precision_plugin.forward_context)())
+                yield
+
+        tokens = Tokens(subject, *self._tokenizer)
+        return Runner(subject, tokens, length, self._batch_size, strategy.root_device, _RESIDENT_BUDGET, computing)
+
+    def on_train_batch_end(self, trainer: TrainerView, model: Module, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if self.every_n_steps and trainer.should_run_optimizer_step and trainer.global_step % self.every_n_steps == 0:
+            self._run(trainer)
+
+    def on_fit_end(self, trainer: TrainerView, loop: Any) -> None:
+        """A fit that never validates still ends with its scores."""
+        if self.every_n_steps and self._last_step != trainer.global_step:
+            self._run(trainer)
+
+    def run_validation(self, trainer: TrainerView, loop_idx: int | None, is_last: bool) -> None:
+        is_due = not self.every_n_steps and loop_idx is not None and (loop_idx + 1) % self.every_n_vals == 0
+        if loop_idx is None or ((is_due or is_last) and self._last_step != trainer.global_step):
+            self._run(trainer)
+
+    def _run(self, trainer: TrainerView) -> None:
+        runner, step = self._runner, trainer.global_step
+        assert runner is not None
+        scope = self.name_scope or f"{self._scope}_{trainer.get_callbacks(type(self)).index(self)}"
+        folder, scores = Path(_logged_in(trainer), scope), {}
+        engine = getattr(trainer._lightning and trainer._lightning.strategy, "_engine", None)
+        runner.budget = (engine and engine.budget) or _RESIDENT_BUDGET
+
+        def work() -> None:
+            found, files = self._evaluate(runner, folder, step)
+            scores.update(found)
+            for path, content in files.items() if trainer._is_global_zero else ():
+                _save(path, content)
+
+        with isolate_rng(), contextlib.ExitStack() as stack:
+            for module in trainer.model.modules():
+                stack.callback(setattr, module, "training", module.training)
+            trainer.model.eval()
+            _ranks.together(work)
+        # Outside a batch, every step logs.
+        with (
+            swapped(trainer, **{"batch" if isinstance(trainer, PlainView) else "_batch": None}),
+            trainer.name_scope(scope),
+        ):
+            trainer.log_metrics(**scores)
+        self._last_step = step
+        if scores and trainer._is_global_zero:
+            trainer.logger.info(
+                f"Step {step}: " + ", ".join(f"{scope}/{key} {each:.4g}" for key, each in scores.items())
+            )
+
+
+def _logged_in(trainer: TrainerView) -> Path:
+    """Lightning's `log_dir` is an exchange among the ranks, so all must ask."""
+    return Path(trainer.lightning.log_dir or ".") if isinstance(trainer, PlainView) else trainer.summary_dir
+
+
+def _save(path: Path, content: Any) -> None:
+    """An earlier file of that step is kept: it may be of another checkpoint."""
+    stem, number = path.stem, 0
+    while os.path.lexists(path):
+        path = path.with_stem(f"{stem}-{(number := number + 1)}")
+    with atomic_write(path) as file:
+        file.write(
+            json.dumps(
+                content, indent=1, default=lambda each: each.item() if hasattr(each, "item") else str(each)
+            ).encode()
+        )

@@ -1,0 +1,1 @@
+"""Scores a live model on downstream tasks. The callbacks are its public face."""
