@@ -45,7 +45,8 @@ class HDF5DataModule(LightningDataModule):
     def setup(self, stage: str) -> None:
         # Opened now, so that a bad validation file does not wait for hours of training to show itself.
         self._loaders.clear()
-        for split in self._splits(stage):
+        # With no data at all, a validation is for its callbacks.
+        for split in self._splits(stage) if stage != "validate" or any(self._processors.values()) else ():
             self._loader(split)
 
     def teardown(self, stage: str) -> None:

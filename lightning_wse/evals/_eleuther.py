@@ -157,7 +157,8 @@ def _resolved(args: EleutherArgs) -> tuple[TaskManager, list[Any]]:
             risky = [name for name in names for pattern in _RUN_CODE if fnmatch.fnmatch(name, pattern)]
             if risky and not local and not args.confirm_run_unsafe_code:
                 raise ValueError(
-                    f"eeh_args.tasks: {risky[0]} runs generated code. Use BigCodeEvalHarness, or set confirm_run_unsafe_code."
+                    f"eeh_args.tasks: {risky[0]} runs generated code. Use BigCodeEvalHarness, or set "
+                    "confirm_run_unsafe_code."
                 )
             specs += names
     return manager, list({str(each): each for each in specs}.values())

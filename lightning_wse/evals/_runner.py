@@ -2,9 +2,11 @@
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
+import numpy as np
 import torch
 
 from lightning_wse.evals import _generation, _ranks, _scoring
@@ -30,12 +32,15 @@ class Runner:
     def score(self, pairs: Sequence[_scoring.Pair]) -> list[_scoring.Score]:
         def work(share: slice) -> dict[int, _scoring.Score]:
             with self.computing():
-                rows = _scoring.rows_of(pairs, self.max_length, self.subject.shares_up_to(self.device))[share]
+                shares_up_to = self.subject.shares_up_to(self.device)
+            rows = _scoring.rows_of(pairs, self.max_length, shares_up_to)[share]
             found: dict[int, _scoring.Score] = {}
             tokens = max(self.budget // self.subject.token_bytes, _LEAST_TOKENS)
-            for batch in _scoring.batches(rows, len, tokens, self.batch_size):
-                with self.computing():
-                    found |= _scoring.score(self.subject, batch, self.device, self.budget)
+            # A row that is too long for our masks must not be in a batch that has one.
+            for _, alike in itertools.groupby(rows, lambda row: len(row) > shares_up_to):
+                for batch in _scoring.batches([*alike], len, tokens, self.batch_size):
+                    with self.computing():
+                        found |= _scoring.score(self.subject, batch, self.device, self.budget)
             return found
 
         return _ranks.shared(len(pairs), work)
@@ -45,7 +50,8 @@ class Runner:
         for number, (text, stops, sampling) in enumerate(requests):
             self.check_room(sampling)
             ids = self.tokens.encode(text)[sampling.max_tokens - self.max_length :] or [self.tokens.prefix]
-            groups[sampling].append(Prompt(number, ids, [*filter(None, stops)], (seed * 2**32 + number) % 2**63))
+            own_seed = int(np.random.SeedSequence([seed, number]).generate_state(1)[0])
+            groups[sampling].append(Prompt(number, ids, [*filter(None, stops)], own_seed))
 
         def work(share: slice) -> dict[int, str]:
             found: dict[int, str] = {}
