@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from lightning.pytorch.utilities import rank_zero_warn
+
 from lightning_wse.callbacks._harness import Harness
 from lightning_wse.data._preprocess._schema import filled
 from lightning_wse.evals._arguments import EleutherArgs
@@ -38,4 +40,6 @@ class EleutherEvalHarness(Harness):
         if self._args.show_config:
             print(results["configs"])
         scores = {} if self._args.predict_only else dict(metrics_of(results))
+        if not scores and not self._args.predict_only:
+            rank_zero_warn("EleutherEvalHarness: the tasks gave no score. Do their metrics suit their output_type?")
         return scores, files | {folder / f"results_{step}.json": results}

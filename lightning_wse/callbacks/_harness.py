@@ -10,6 +10,7 @@ from typing import Any
 import lightning.pytorch as pl
 import torch
 from lightning.pytorch import strategies
+from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch.nn import Module
 
@@ -22,6 +23,7 @@ from lightning_wse.callbacks._view import TrainerView
 from lightning_wse.evals import _ranks, _subject
 from lightning_wse.evals._runner import Runner
 from lightning_wse.evals._tokens import Tokens
+from lightning_wse.plugin._lightning.monitors import MONITORS, judging_only
 from lightning_wse.plugin._patching import swapped
 from lightning_wse.plugin._strategy import WSEStrategy
 
@@ -51,6 +53,9 @@ class Harness(ValidationCallback):
         bos_token: str | int | None = None,
         num_workers: int | None = None,
         shuffle: bool | None = None,
+        drop_last: bool | None = None,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool | None = None,
     ) -> None:
         """The arguments of both harnesses.
 
@@ -71,8 +76,14 @@ class Harness(ValidationCallback):
             bos_token: Has no effect here.
             num_workers: Has no effect here.
             shuffle: Has no effect here.
+            drop_last: Has no effect here.
+            prefetch_factor: Has no effect here.
+            persistent_workers: Has no effect here.
         """
         check_counts(1, every_n_vals=every_n_vals, every_n_steps=every_n_steps, batch_size=batch_size)
+        check_counts(0, eos_id=eos_id)
+        if not isinstance(model, str | Module | None) or not isinstance(name_scope, str | None):
+            raise ValueError("model must be a module or its dotted path, and name_scope must be text.")
         check_counts(2, max_sequence_length=max_sequence_length)
         if every_n_steps and every_n_vals != 1:
             raise ValueError("every_n_vals and every_n_steps are two schedules. Give one.")
@@ -83,13 +94,18 @@ class Harness(ValidationCallback):
             tokenizer_file_path,
             eos_id,
         )
+        if pretrained_model_name_or_path:  # As in Model Zoo, this form has its own EOS.
+            self._tokenizer = (pretrained_model_name_or_path, None, None)
         self._model, self._max_length, self._batch_size = model, max_sequence_length, batch_size
         self.every_n_vals, self.every_n_steps, self.name_scope = every_n_vals, every_n_steps, name_scope
         idle = {"data_dir": data_dir, "keep_data_dir": keep_data_dir, "bos_token": bos_token}
-        idle |= {"num_workers": num_workers, "shuffle": shuffle}
+        idle |= {"num_workers": num_workers, "shuffle": shuffle, "drop_last": drop_last}
+        idle |= {"prefetch_factor": prefetch_factor, "persistent_workers": persistent_workers}
+        idle["eos_id"] = pretrained_model_name_or_path and eos_id is not None
         self._idle = [*Flags(flags).flags, *(name for name, value in idle.items() if value)]
         self._runner: Runner | None = None
         self._last_step: int | None = None
+        self._loaded_step: int | None = None
 
     def notices(self) -> list[str]:
         return [f"{type(self).__name__} {name}" for name in self._idle]
@@ -107,8 +123,23 @@ class Harness(ValidationCallback):
         stack.callback(self._release)
         # The monitors must come after the scores that they read.
         lightning: Any = trainer._lightning
-        monitors = (pl.callbacks.EarlyStopping, pl.callbacks.Checkpoint)
-        lightning.callbacks = sorted(lightning.callbacks, key=lambda each: isinstance(each, monitors))
+        lightning.callbacks = sorted(lightning.callbacks, key=lambda each: isinstance(each, MONITORS))
+        for each in lightning.callbacks:
+            if isinstance(each, MONITORS) and (each.monitor or "").startswith(f"{self._scope_in(trainer)}/"):
+                stack.enter_context(judging_only(each, lambda: self._last_step == trainer.global_step))
+            if isinstance(each, pl.callbacks.WeightAveraging):
+                rank_zero_warn(f"{type(self).__name__} scores the trained weights, and not their average.")
+
+    def on_before_load_checkpoint(self, trainer: TrainerView, ckpt_path: str | None) -> None:
+        self._loaded_step = None
+
+    def on_load_checkpoint(self, trainer: TrainerView, state_dict: dict) -> None:
+        """Lightning's `validate` does not take the checkpoint's step."""
+        if isinstance(trainer, PlainView) and trainer.lightning.state.fn != "fit":
+            self._loaded_step = state_dict.get("global_step")
+
+    def _scope_in(self, trainer: TrainerView) -> str:
+        return self.name_scope or f"{self._scope}_{trainer.get_callbacks(type(self)).index(self)}"
 
     def on_enter_validate_all(self, trainer: TrainerView, stack: Any, *_: Any) -> None:
         if self._runner is None:
@@ -157,7 +188,10 @@ class Harness(ValidationCallback):
         return Runner(subject, tokens, length, self._batch_size, strategy.root_device, _RESIDENT_BUDGET, computing)
 
     def on_train_batch_end(self, trainer: TrainerView, model: Module, outputs: Any, batch: Any, batch_idx: int) -> None:
-        if self.every_n_steps and trainer.should_run_optimizer_step and trainer.global_step % self.every_n_steps == 0:
+        is_due = self.every_n_steps and trainer.global_step % self.every_n_steps == 0
+        # Now, and not when the fit ends, so that the monitors see the last scores.
+        is_last = isinstance(trainer, PlainView) and trainer.is_final_iteration
+        if trainer.should_run_optimizer_step and (is_due or is_last):
             self._run(trainer)
 
     def on_fit_end(self, trainer: TrainerView, loop: Any) -> None:
@@ -171,9 +205,9 @@ class Harness(ValidationCallback):
             self._run(trainer)
 
     def _run(self, trainer: TrainerView) -> None:
-        runner, step = self._runner, trainer.global_step
+        runner, step = self._runner, self._loaded_step or trainer.global_step
         assert runner is not None
-        scope = self.name_scope or f"{self._scope}_{trainer.get_callbacks(type(self)).index(self)}"
+        scope = self._scope_in(trainer)
         folder, scores = Path(_logged_in(trainer), scope), {}
         engine = getattr(trainer._lightning and trainer._lightning.strategy, "_engine", None)
         runner.budget = (engine and engine.budget) or _RESIDENT_BUDGET

@@ -1,5 +1,6 @@
 """Model Zoo's `eeh_args` and `bigcode_args`."""
 
+import os
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -19,7 +20,7 @@ class _Common:
         check_at_least(1, **{name: value for name, value in counts.items() if value is not None})
         if (self.temperature or 0) < 0 or not (self.top_p is None or 0 < self.top_p <= 1):
             raise ValueError("temperature must be at least 0, and top_p above 0 and at most 1.")
-        if self.limit is not None and self.limit <= 0:
+        if self.limit is not None and (self.limit <= 0 or (self.limit > 1 and self.limit % 1)):
             raise ValueError(f"limit is {self.limit}. Give a number of documents, or a share below 1.")
 
 
@@ -46,8 +47,10 @@ class EleutherArgs(_Common):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not self.tasks:
+        if not (self.tasks.strip(", ") if isinstance(self.tasks, str) else self.tasks):
             raise ValueError("eeh_args.tasks: name at least one task.")
+        if self.output_path and os.path.isfile(self.output_path):
+            raise ValueError(f"eeh_args.output_path: {self.output_path} is a file. Name a folder.")
         if self.use_cache:
             raise ValueError("eeh_args.use_cache: it would answer for a later model with an earlier one's results.")
         if self.fewshot_as_multiturn and not self.apply_chat_template:
@@ -100,6 +103,8 @@ class BigCodeArgs(_Common):
                 "bigcode_args: scoring runs the generated code on this machine. To accept that, set "
                 "allow_code_execution, and leave out generation_only."
             )
+        if self.save_generations_path == self.save_references_path:
+            raise ValueError("bigcode_args: save_generations_path and save_references_path must differ.")
         if self.load_generations_intermediate_paths:
             raise ValueError("bigcode_args.load_generations_intermediate_paths: they would be of another model.")
 

@@ -115,7 +115,8 @@ class Tasks:
             # As in lm-eval, a task that asks for no examples gets none.
             own = task.get_config("num_fewshot")
             task.set_config("num_fewshot", own or 0 if args.num_fewshot is None or own == 0 else args.num_fewshot)
-            attempt(f"eeh_args.tasks: {name} cannot make a prompt", task.build_all_requests, limit=1)
+            limit = evaluator.get_sample_size(task, args.limit)
+            attempt(f"eeh_args.tasks: {name} cannot make its prompts", task.build_all_requests, limit=limit)
 
     def evaluate(self, runner: Runner) -> dict[str, Any]:
         args, (python, numpy, sampling, fewshot) = self._args, self._args.seeds

@@ -37,21 +37,23 @@ def generate(
     real = torch.tensor([[at >= width - len(each.ids) for at in range(width)] for each in prompts], device=device)
     generators = [torch.Generator().manual_seed(each.seed) for each in prompts]
 
+    ends = {eos, *subject.ends}
+
     def choose(logits: Tensor, rows: list[int]) -> Tensor:
         if not sampling.temperature:
             return logits.argmax(-1)
-        draws = torch.cat([torch.rand(1, generator=generators[row]) for row in rows])
+        draws = torch.cat([torch.rand(1, dtype=torch.float32, generator=generators[row]) for row in rows])
         return sample(logits, sampling, draws.to(logits.device))
 
     def ended(row: int, tokens: list[int]) -> bool:
         stops = prompts[row].stops
         # No stop has more tokens than bytes.
         tail = decode(tokens[-max((len(each.encode()) for each in stops), default=0) - 2 :])
-        return tokens[-1] == eos or any(each in tail for each in stops)
+        return tokens[-1] in ends or any(each in tail for each in stops)
 
     texts = {}
     for prompt, tokens in zip(prompts, subject.generate(ids, real, sampling.max_tokens, choose, ended), strict=True):
-        text = decode(tokens[:-1] if tokens[-1] == eos else tokens)
+        text = decode(tokens[:-1] if tokens[-1] in ends else tokens)
         for stop in prompt.stops:
             text = text.partition(stop)[0]
         texts[prompt.number] = text

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_wse.evals._subject import Choose, Ended
+from lightning_wse.evals._subject import Choose, Ended, as_list
 from lightning_wse.models._attention import softcap
 from lightning_wse.models._decoder import Decoder, _compute_type
 from lightning_wse.models._rotary import RotaryPositionEmbeddingHelper, Rotation
@@ -22,6 +22,8 @@ class Native:
         self.vocab_size = config.vocab_size
         self.max_length: int | None = config.max_position_embeddings
         self.source = decoder._origin.source if decoder._origin and decoder._origin.has_tokenizer else None
+        generating = decoder._origin and decoder._origin.generation_config
+        self.ends = as_list(generating.get("eos_token_id") if generating else None)
         self.token_bytes = 4 * (3 * config.filter_size + 6 * config.hidden_size)
         self.cache_bytes = 8 * config.num_hidden_layers * config.hidden_size
 

@@ -84,7 +84,7 @@ def score(subject: Subject, rows: Sequence[Row], device: torch.device, budget: i
         states = subject.states(ids.to(device), positions.to(device), visible)
     scored, back = torch.tensor(places, device=device).unique(return_inverse=True)
     states, wanted = states.flatten(0, 1)[scored], torch.tensor(targets, device=device)
-    logprobs, greedy = torch.empty(len(targets), device=device), torch.empty_like(wanted, dtype=torch.bool)
+    logprobs, greedy = torch.empty_like(wanted, dtype=torch.float32), torch.empty_like(wanted, dtype=torch.bool)
     step = max(budget // (8 * subject.vocab_size), _LEAST_LOGITS)
     for start in range(0, len(states), step):
         logits = subject.logits(states[start : start + step]).float()

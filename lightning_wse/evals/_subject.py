@@ -18,6 +18,8 @@ class Subject(Protocol):
     max_length: int | None
     # Where the model came from, and so where its tokenizer is.
     source: str | None
+    # The tokens with which its generation config ends a text.
+    ends: list[int]
     # In float32: what one token takes inside a block, and in the cache of all blocks.
     token_bytes: int
     cache_bytes: int
@@ -34,6 +36,10 @@ class Subject(Protocol):
         """The new tokens of each row. The rows are padded on the left, where ``real`` is false."""
 
 
+def as_list(ids: int | list[int] | None) -> list[int]:
+    return [] if ids is None else ids if isinstance(ids, list) else [ids]
+
+
 def find(root: nn.Module, where: str | nn.Module | None) -> Subject:
     from lightning_wse.evals._native import Native
     from lightning_wse.evals._transformers import Transformers
@@ -43,6 +49,8 @@ def find(root: nn.Module, where: str | nn.Module | None) -> Subject:
             root = root.get_submodule(where)
         except AttributeError as error:
             raise ValueError(f"model: there is no module at {where!r}: {error}.") from None
+    if isinstance(where, nn.Module) and not any(each is where for each in root.modules()):
+        raise ValueError("model: it must be a part of the module that is being trained.")
     found = _outermost(where if isinstance(where, nn.Module) else root, "")
     if len({id(each) for each in found.values()}) != 1:
         advice = f"it has {' and '.join(found)}. Name one with `model`" if found else "it has neither"
@@ -55,6 +63,8 @@ def find(root: nn.Module, where: str | nn.Module | None) -> Subject:
 
 
 def _outermost(module: nn.Module, path: str) -> dict[str, nn.Module]:
+    if getattr(getattr(module, "active_peft_config", None), "is_prompt_learning", False):
+        raise ValueError("model: peft's prompt and prefix tuning act outside the model, which is all that is scored.")
     # By name, so that transformers is not imported for a model that does not use it.
     generates = any(each.__name__ == "GenerationMixin" for each in type(module).__mro__)
     if isinstance(module, Decoder) or (generates and not module.config.is_encoder_decoder):  # type: ignore[union-attr]

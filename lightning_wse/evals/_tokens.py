@@ -1,5 +1,6 @@
 """The tokenizer of an evaluation."""
 
+import os
 from typing import Any
 
 from lightning_wse.data._preprocess._errors import attempt
@@ -52,7 +53,9 @@ class Tokens:
 def _loaded(given: Any, file: str | None) -> Any:
     if given == BYTES:
         return _Bytes()
-    if not (file or isinstance(given, str)):
+    if not (file or isinstance(given, str | os.PathLike)):
+        if not hasattr(given, "eos_token_id"):
+            raise ValueError(f"tokenizer: expected a name, a folder or one of transformers', got {given!r:.60}.")
         return given
     try:
         from transformers import AutoTokenizer, PreTrainedTokenizerFast

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_wse.evals._subject import Choose, Ended
+from lightning_wse.evals._subject import Choose, Ended, as_list
 from lightning_wse.models._attention import softcap
 
 _LENGTH_KEYS = ("n_positions", "max_position_embeddings", "n_ctx")
@@ -27,6 +27,7 @@ class Transformers:
         self.vocab_size: int = config.vocab_size
         self.max_length = next((getattr(config, key) for key in _LENGTH_KEYS if hasattr(config, key)), None)
         self.source: str | None = model.name_or_path or None
+        self.ends = as_list(model.generation_config.eos_token_id)
         width = getattr(config, "hidden_size", 4096)
         self.token_bytes = 4 * (3 * (getattr(config, "intermediate_size", None) or 4 * width) + 6 * width)
         self.cache_bytes = 8 * getattr(config, "num_hidden_layers", 32) * width

@@ -1,5 +1,7 @@
 """Scores and answers, against lm-eval's own HFLM."""
 
+import json
+
 import numpy as np
 import pytest
 from eval_parts import answers, evaluate, reference, save_model, slices, write_tasks
@@ -57,6 +59,16 @@ def test_examples_and_a_chat_template(tmp_path, multiturn):
     }
     ours = evaluate(model, "native", tmp_path, tasks="choice, writ*", include_path=folder, **args)
     assert_same(ours, reference(model, folder, ["choice", "writing"], **args))
+
+
+@pytest.mark.parametrize("implementation", ["native", "plain"])
+def test_each_end_token_of_the_model_ends_a_text(tmp_path, implementation):
+    model, folder = save_model(tmp_path / "model"), write_tasks(tmp_path / "tasks")
+    _, endless = evaluate(model, implementation, tmp_path / "a", tasks="writing", include_path=folder)
+    (tmp_path / "model/generation_config.json").write_text(json.dumps({"eos_token_id": [*range(100, 257)]}))
+    _, ended = evaluate(model, implementation, tmp_path / "b", tasks="writing", include_path=folder)
+    assert ended != endless
+    assert all(long.startswith(short) for [long], [short] in zip(endless["writing"], ended["writing"], strict=True))
 
 
 def on_two(model, implementation, root, args):

@@ -80,6 +80,30 @@ def test_monitors_and_loggers_get_the_scores(args):
     assert tag in next(Path().rglob("metrics.csv")).read_text()
 
 
+def test_monitors_act_only_on_fresh_scores(args):
+    tag, args = "eleuther_0/rolling/bits_per_byte", args | {"tasks": "rolling"}
+    stop, best = (
+        EarlyStopping(tag, patience=9, min_delta=9, check_on_train_epoch_end=False),
+        ModelCheckpoint("best", "{step}", monitor=tag, save_top_k=9),
+    )
+    options = {"val_check_interval": 1, "limit_val_batches": 1, "enable_checkpointing": True}
+    trained([stop, best, EleutherEvalHarness(args, every_n_steps=2)], validates=True, **options)
+    assert stop.wait_count == 2
+    assert len(best.best_k_models) == 3
+    for path, score in best.best_k_models.items():
+        step = Path(path).stem.removeprefix("step=")
+        results = json.loads(Path(f"eleuther_0/results_{step}.json").read_text())["results"]
+        assert score == pytest.approx(results["rolling"]["bits_per_byte,none"])
+    trainer = make_trainer("plain", callbacks=[EleutherEvalHarness(args)], default_root_dir="again")
+    trainer.validate(Module("model"), tokens(), ckpt_path="best/step=4.ckpt", verbose=False)
+    assert Path("again/eleuther_0/results_4.json").exists()
+
+
+def test_true_half_precision(args):
+    trained([EleutherEvalHarness(args)], precision="bf16-true")
+    assert steps() == [5]
+
+
 def test_every_nth_validation_and_the_last(args):
     trained([EleutherEvalHarness(args, every_n_vals=2)], validates=True, val_check_interval=1, limit_val_batches=1)
     assert steps() == [2, 4, 5]
