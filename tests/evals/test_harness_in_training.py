@@ -84,7 +84,7 @@ def test_monitors_act_only_on_fresh_scores(args):
     tag, args = "eleuther_0/rolling/bits_per_byte", args | {"tasks": "rolling"}
     stop, best = (
         EarlyStopping(tag, patience=9, min_delta=9, check_on_train_epoch_end=False),
-        ModelCheckpoint("best", "{step}", monitor=tag, save_top_k=9),
+        ModelCheckpoint("best", "{step}", monitor=tag, save_top_k=9, save_on_train_epoch_end=False),
     )
     options = {"val_check_interval": 1, "limit_val_batches": 1, "enable_checkpointing": True}
     trained([stop, best, EleutherEvalHarness(args, every_n_steps=2)], validates=True, **options)
