@@ -89,11 +89,7 @@ class Harness(ValidationCallback):
             raise ValueError("every_n_vals and every_n_steps are two schedules. Give one.")
         if sum(each is not None for each in (tokenizer, pretrained_model_name_or_path, tokenizer_file_path)) > 1:
             raise ValueError("Give one of tokenizer, pretrained_model_name_or_path and tokenizer_file_path.")
-        self._tokenizer = (
-            pretrained_model_name_or_path if tokenizer is None else tokenizer,
-            tokenizer_file_path,
-            eos_id,
-        )
+        self._tokenizer = (tokenizer, tokenizer_file_path, eos_id)
         if pretrained_model_name_or_path:  # As in Model Zoo, this form has its own EOS.
             self._tokenizer = (pretrained_model_name_or_path, None, None)
         self._model, self._max_length, self._batch_size = model, max_sequence_length, batch_size
@@ -184,8 +180,8 @@ class Harness(ValidationCallback):
                 stack.enter_context((own or strategy.precision_plugin.forward_context)())
                 yield
 
-        tokens = Tokens(subject, *self._tokenizer)
-        return Runner(subject, tokens, length, self._batch_size, strategy.root_device, _RESIDENT_BUDGET, computing)
+        tokens, budget = Tokens(subject, *self._tokenizer), engine.budget if engine else _RESIDENT_BUDGET
+        return Runner(subject, tokens, length, self._batch_size, strategy.root_device, budget, computing)
 
     def on_train_batch_end(self, trainer: TrainerView, model: Module, outputs: Any, batch: Any, batch_idx: int) -> None:
         is_due = self.every_n_steps and trainer.global_step % self.every_n_steps == 0
@@ -209,8 +205,6 @@ class Harness(ValidationCallback):
         assert runner is not None
         scope = self._scope_in(trainer)
         folder, scores = Path(_logged_in(trainer), scope), {}
-        engine = getattr(trainer._lightning and trainer._lightning.strategy, "_engine", None)
-        runner.budget = (engine and engine.budget) or _RESIDENT_BUDGET
 
         def work() -> None:
             found, files = self._evaluate(runner, folder, step)

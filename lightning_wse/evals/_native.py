@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from lightning_wse.evals._subject import Choose, Ended, as_list
-from lightning_wse.models._attention import softcap
 from lightning_wse.models._decoder import Decoder, _compute_type
 from lightning_wse.models._rotary import RotaryPositionEmbeddingHelper, Rotation
 from lightning_wse.models._routing import Routing
@@ -39,13 +38,11 @@ class Native:
         return self._run(ids, positions, positions, visible)
 
     def logits(self, states: Tensor) -> Tensor:
-        config, logits = self._decoder.config, self._decoder.lm_head(states)
-        logits = logits if config.logits_scale == 1 else logits * config.logits_scale
-        return logits if config.final_logit_softcapping is None else softcap(logits, config.final_logit_softcapping)
+        return self._decoder._head(states)
 
     def _run(self, ids: Tensor, positions: Tensor, key_positions: Tensor, visible: Tensor) -> Tensor:
         decoder, config = self._decoder, self._decoder.config
-        x = decoder.embedding_ln_f(decoder.embedding_layer(ids, positions)) * config.embeddings_scale
+        x = decoder._embedded(ids, positions)
         helper, rotation, bias = decoder.embedding_layer.position_embed_helper, None, x.new_zeros(())
         if isinstance(helper, RotaryPositionEmbeddingHelper):
             # From a table, since some scalings depend on the length of the sequence.

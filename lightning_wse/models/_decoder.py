@@ -115,9 +115,7 @@ class Decoder(nn.Module):
         config = self.config
         if input_ids.ndim != 2:
             raise ValueError(f"input_ids must have the shape [batch, sequence], not {list(input_ids.shape)}.")
-        x = self.embedding_ln_f(self.embedding_layer(input_ids, position_ids))
-        if config.embeddings_scale != 1:
-            x = x * config.embeddings_scale
+        x = self._embedded(input_ids, position_ids)
         # Distances within a document do not depend on where it starts, so packed rows need no other positions.
         positions = torch.arange(input_ids.shape[1], device=x.device)
         helper, rotation, bias = self.embedding_layer.position_embed_helper, None, None
@@ -132,7 +130,14 @@ class Decoder(nn.Module):
             rotation=rotation,
             routing=routing or (Routing(input_ids) if config.moe else None),
         )
-        logits = self.lm_head(x)
+        return self._head(x)
+
+    def _embedded(self, input_ids: Tensor, position_ids: Tensor | None) -> Tensor:
+        x = self.embedding_ln_f(self.embedding_layer(input_ids, position_ids))
+        return x if self.config.embeddings_scale == 1 else x * self.config.embeddings_scale
+
+    def _head(self, x: Tensor) -> Tensor:
+        config, logits = self.config, self.lm_head(x)
         if config.logits_scale != 1:
             logits = logits * config.logits_scale
         return logits if config.final_logit_softcapping is None else softcap(logits, config.final_logit_softcapping)
