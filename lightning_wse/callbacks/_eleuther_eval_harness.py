@@ -29,6 +29,11 @@ class EleutherEvalHarness(Harness):
         from lightning_wse.evals._eleuther import Tasks
 
         self._tasks = Tasks(self._args, runner)
+        if idle := self._tasks.idle:
+            rank_zero_warn(
+                f"EleutherEvalHarness: no task reads eeh_args.{', '.join(idle)}. They are for tasks that generate, and "
+                "top_k and top_p need a temperature above 0."
+            )
 
     def _evaluate(self, runner: Runner, folder: Path, step: int) -> tuple[dict[str, float], dict[Path, Any]]:
         from lightning_wse.evals._eleuther import metrics_of

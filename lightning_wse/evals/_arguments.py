@@ -114,6 +114,7 @@ class BigCodeArgs(_Common):
 
     def notices(self) -> list[str]:
         idle = ["save_every_k_tasks"] * (self.save_every_k_tasks != -1)
+        idle += ["timeout"] * (self.timeout != BigCodeArgs.timeout and not self.scores)
         idle += ["instruction_tokens"] * bool(self.instruction_tokens)
         idle += [name for name in ("temperature", "top_k", "top_p") if getattr(self, name) and not self.do_sample]
         return [f"bigcode_args.{name}" for name in idle]

@@ -100,6 +100,7 @@ class Tasks:
         overrides = {"max_gen_toks": args.max_tokens, "temperature": args.temperature}
         overrides |= {"top_k": args.top_k, "top_p": args.top_p}
         overrides["do_sample"] = None if args.temperature is None else args.temperature > 0
+        samplings = []
         for name, task in self._loaded["tasks"].items():
             if getattr(task, "UNSAFE_CODE", False) and not args.confirm_run_unsafe_code:
                 raise ValueError(
@@ -109,7 +110,8 @@ class Tasks:
                 task.set_config(
                     "generation_kwargs", {key: each for key, each in overrides.items() if each is not None}, update=True
                 )
-                runner.check_room(_generating(task.config.generation_kwargs)[1])
+                samplings.append(_generating(task.config.generation_kwargs)[1])
+                runner.check_room(samplings[-1])
             if args.predict_only:
                 task.override_metric("bypass")
             # As in lm-eval, a task that asks for no examples gets none.
@@ -117,6 +119,9 @@ class Tasks:
             task.set_config("num_fewshot", own or 0 if args.num_fewshot is None or own == 0 else args.num_fewshot)
             limit = evaluator.get_sample_size(task, args.limit)
             attempt(f"eeh_args.tasks: {name} cannot make its prompts", task.build_all_requests, limit=limit)
+        unread = ["top_k", "top_p"] * (not any(each.temperature for each in samplings))
+        unread += ["max_tokens", "temperature"] * (not samplings)
+        self.idle = [name for name in unread if getattr(args, name)]
 
     def evaluate(self, runner: Runner) -> dict[str, Any]:
         args, (python, numpy, sampling, fewshot) = self._args, self._args.seeds

@@ -85,3 +85,9 @@ def test_generated_programs_are_scored(run):
 def test_mistakes(run, args, expected):
     with pytest.raises(ValueError, match=expected):
         run(**args)
+
+
+def test_a_timeout_with_nothing_to_run_is_named():
+    assert BigCodeEvalHarness({"tasks": "mbpp", "timeout": 9.0}).notices() == [
+        "BigCodeEvalHarness bigcode_args.timeout"
+    ]

@@ -1,6 +1,7 @@
 """When the harness runs, what it leaves alone, and what it refuses."""
 
 import json
+import sys
 from pathlib import Path
 
 import lightning as L
@@ -163,3 +164,16 @@ def test_a_tokenizer_that_does_not_fit_is_refused(args):
     module.inner.resize_token_embeddings(200, mean_resizing=False)
     with pytest.raises(ValueError, match="has 257 tokens, and the model's vocabulary 200"):
         make_trainer("plain", callbacks=[EleutherEvalHarness(args)]).fit(module, tokens())
+
+
+def test_sampling_options_that_no_task_reads_are_named(args):
+    with pytest.warns(UserWarning, match="no task reads eeh_args.top_k. "):
+        trained([EleutherEvalHarness(args | {"tasks": "writing", "top_k": 3, "temperature": 0}, every_n_steps=9)])
+
+
+def test_a_missing_extra_is_named_before_the_first_step(args, monkeypatch):
+    module, trainer = Module("model"), make_trainer("plain", callbacks=[EleutherEvalHarness(args)])
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(ValueError, match=r"pip install 'lightning-wse\[hf\]'"):
+        trainer.fit(module, tokens())
+    assert trainer.global_step == 0
