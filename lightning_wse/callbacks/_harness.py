@@ -161,9 +161,8 @@ class Harness(ValidationCallback):
     def _runner_for(self, trainer: TrainerView) -> Runner:
         assert trainer._lightning is not None
         strategy = trainer._lightning.strategy
-        if isinstance(strategy, _SHARDING) or getattr(strategy, "zero_stage_3", False):
-            raise ValueError(f"{type(strategy).__name__} leaves no rank a whole model to score. Use wse or ddp.")
-        subject = _subject.find(trainer.model, self._model)
+        is_sharded = isinstance(strategy, _SHARDING) or getattr(strategy, "zero_stage_3", False)
+        subject = _subject.find(trainer.model, self._model, is_sharded)
         length = self._max_length or subject.max_length or 2048
         if length > (subject.max_length or length):
             raise ValueError(f"max_sequence_length is {length}, and the model has {subject.max_length} positions.")
@@ -181,7 +180,7 @@ class Harness(ValidationCallback):
                 yield
 
         tokens, budget = Tokens(subject, *self._tokenizer), engine.budget if engine else _RESIDENT_BUDGET
-        return Runner(subject, tokens, length, self._batch_size, strategy.root_device, budget, computing)
+        return Runner(subject, tokens, length, self._batch_size, strategy.root_device, budget, computing, is_sharded)
 
     def on_train_batch_end(self, trainer: TrainerView, model: Module, outputs: Any, batch: Any, batch_idx: int) -> None:
         is_due = self.every_n_steps and trainer.global_step % self.every_n_steps == 0
@@ -212,11 +211,17 @@ class Harness(ValidationCallback):
             for path, content in files.items() if trainer._is_global_zero else ():
                 _save(path, content)
 
+        def work_on_shards() -> None:
+            from lightning_wse.evals._sharded import within_forward
+
+            lightning: Any = trainer._lightning
+            within_forward(lightning.strategy.model, runner.subject.model, work)
+
         with isolate_rng(), contextlib.ExitStack() as stack:
             for module in trainer.model.modules():
                 stack.callback(setattr, module, "training", module.training)
             trainer.model.eval()
-            _ranks.together(work)
+            _ranks.together(work_on_shards if runner.is_sharded else work)
         # Outside a batch, every step logs.
         with (
             swapped(trainer, **{"batch" if isinstance(trainer, PlainView) else "_batch": None}),

@@ -17,7 +17,7 @@ from lightning_wse.plugin._patching import swapped
 
 class Native:
     def __init__(self, decoder: Decoder) -> None:
-        self._decoder, config = decoder, decoder.config
+        self.model, config = decoder, decoder.config
         self.vocab_size = config.vocab_size
         self.max_length: int | None = config.max_position_embeddings
         self.source = decoder._origin.source if decoder._origin and decoder._origin.has_tokenizer else None
@@ -28,7 +28,7 @@ class Native:
 
     def shares_up_to(self, device: Any) -> float:
         # Sinkhorn's routing looks at the whole row.
-        moe = self._decoder.config.moe
+        moe = self.model.config.moe
         return 0 if moe and moe.router_selection_nonlinearity == "sinkhorn" else math.inf
 
     def states(self, ids: Tensor, positions: Tensor | None, visible: Tensor | None) -> Tensor:
@@ -38,10 +38,10 @@ class Native:
         return self._run(ids, positions, positions, visible)
 
     def logits(self, states: Tensor) -> Tensor:
-        return self._decoder._head(states)
+        return self.model._head(states)
 
     def _run(self, ids: Tensor, positions: Tensor, key_positions: Tensor, visible: Tensor) -> Tensor:
-        decoder, config = self._decoder, self._decoder.config
+        decoder, config = self.model, self.model.config
         x = decoder._embedded(ids, positions)
         helper, rotation, bias = decoder.embedding_layer.position_embed_helper, None, x.new_zeros(())
         if isinstance(helper, RotaryPositionEmbeddingHelper):
@@ -71,7 +71,7 @@ class Native:
         # Padding sees itself, so that no query is without a key.
         visible = (real[:, None] & (order[:, None] >= order)) | (order[:, None] == order)
         with contextlib.ExitStack() as stack:
-            for layer in self._decoder.transformer_decoder.layers:
+            for layer in self.model.transformer_decoder.layers:
                 attention: Any = layer.self_attn
                 caches.append(_Cache(attention._attend, ids.shape[1] + most))
                 stack.enter_context(swapped(attention, _attend=caches[-1]))

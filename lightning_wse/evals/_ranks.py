@@ -37,8 +37,15 @@ def together(work: Callable[[], _T]) -> list[_T]:
     return [result for _, result in gathered]
 
 
-def shared(count: int, work: Callable[[slice], dict[int, _T]]) -> list[_T]:
-    """The results by number. ``work`` does the items that the slice picks."""
+def shared(count: int, work: Callable[[slice], dict[int, _T]], in_step: bool = False) -> list[_T]:
+    """The results by number. ``work`` does the items that the slice picks: with ``in_step``, all on every rank."""
+    if in_step:
+        try:
+            return [each for _, each in sorted(work(slice(None)).items())]
+        except Exception as error:
+            # The others wait for a weight, and not for news. They end when this rank does.
+            error._is_known_to_all = True  # type: ignore[attr-defined]
+            raise
     rank, ranks = place()
     found = {key: each for part in together(lambda: work(slice(rank, None, ranks))) for key, each in part.items()}
     return [found[number] for number in range(count)]

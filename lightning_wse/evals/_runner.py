@@ -28,6 +28,8 @@ class Runner:
     # In bytes: for one block's activations, for the logits, and for the cache.
     budget: int
     computing: Callable[[], AbstractContextManager]
+    # Every rank must then take part in every pass.
+    is_sharded: bool
 
     def score(self, pairs: Sequence[_scoring.Pair]) -> list[_scoring.Score]:
         def work(share: slice) -> dict[int, _scoring.Score]:
@@ -43,7 +45,7 @@ class Runner:
                         found |= _scoring.score(self.subject, batch, self.device, self.budget)
             return found
 
-        return _ranks.shared(len(pairs), work)
+        return _ranks.shared(len(pairs), work, self.is_sharded)
 
     def generate(self, requests: Sequence[tuple[str, Sequence[str], Sampling]], seed: int) -> list[str]:
         groups: dict[Sampling, list[Prompt]] = collections.defaultdict(list)
@@ -59,7 +61,7 @@ class Runner:
                 found |= self._generate(sorted(prompts, key=lambda each: -len(each.ids))[share], sampling)
             return found
 
-        return _ranks.shared(len(requests), work)
+        return _ranks.shared(len(requests), work, self.is_sharded)
 
     def check_room(self, sampling: Sampling) -> None:
         if sampling.max_tokens >= self.max_length:

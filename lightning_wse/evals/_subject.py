@@ -14,6 +14,7 @@ Ended = Callable[[int, list[int]], bool]
 
 
 class Subject(Protocol):
+    model: Any
     vocab_size: int
     max_length: int | None
     # Where the model came from, and so where its tokenizer is.
@@ -40,7 +41,7 @@ def as_list(ids: int | list[int] | None) -> list[int]:
     return [] if ids is None else ids if isinstance(ids, list) else [ids]
 
 
-def find(root: nn.Module, where: str | nn.Module | None) -> Subject:
+def find(root: nn.Module, where: str | nn.Module | None, is_sharded: bool) -> Subject:
     from lightning_wse.evals._native import Native
     from lightning_wse.evals._transformers import Transformers
 
@@ -59,7 +60,7 @@ def find(root: nn.Module, where: str | nn.Module | None) -> Subject:
             f"causal language models, and {advice}."
         )
     model = next(iter(found.values()))
-    return Native(model) if isinstance(model, Decoder) else Transformers(model)
+    return Native(model) if isinstance(model, Decoder) else Transformers(model, is_sharded)
 
 
 def _outermost(module: nn.Module, path: str) -> dict[str, nn.Module]:

@@ -21,8 +21,8 @@ class _Reached(Exception):
 class Transformers:
     """Whether a model takes our masks, and whether its head can run apart, is found by trying it on a few tokens."""
 
-    def __init__(self, model: Any) -> None:
-        self._model = model
+    def __init__(self, model: Any, is_sharded: bool) -> None:
+        self.model = model
         self._config = config = model.config.get_text_config()
         self.vocab_size: int = config.vocab_size
         self.max_length = next((getattr(config, key) for key in _LENGTH_KEYS if hasattr(config, key)), None)
@@ -31,7 +31,8 @@ class Transformers:
         width = getattr(config, "hidden_size", 4096)
         self.token_bytes = 4 * (3 * (getattr(config, "intermediate_size", None) or 4 * width) + 6 * width)
         self.cache_bytes = 8 * getattr(config, "num_hidden_layers", 32) * width
-        self._head_is_apart = True
+        # The hooks that gather sharded weights need each pass to reach its end.
+        self._head_is_apart = not is_sharded
         self._shares: bool | None = None
 
     def shares_up_to(self, device: Any) -> float:
@@ -43,7 +44,7 @@ class Transformers:
     def _probe(self, device: Any) -> None:
         """The tokens 1, 2 and then either 3, 4 or 5, 6."""
         ids = torch.tensor([[1, 2, 5, 6], [1, 2, 3, 4]], device=device) % self.vocab_size
-        expected = self._model(input_ids=ids, use_cache=False).logits[0]
+        expected = self.model(input_ids=ids, use_cache=False).logits[0]
 
         def agrees(*inputs: Any, places: Any) -> bool:
             try:
@@ -53,7 +54,7 @@ class Transformers:
             tolerance = 1e-4 if expected.dtype in (torch.float32, torch.float64) else 2e-2
             return found.shape == expected.shape and bool((found - expected).abs().max() <= tolerance * expected.std())
 
-        self._head_is_apart = agrees(ids, None, None, places=slice(None))
+        self._head_is_apart &= agrees(ids, None, None, places=slice(None))
         self.token_bytes += 4 * self.vocab_size * (not self._head_is_apart)
         branch = torch.tensor([0, 0, 1, 1, 2, 2], device=device)
         visible = ((branch[:, None] == branch) | (branch == 0)).tril()[None]
@@ -63,10 +64,10 @@ class Transformers:
     def states(self, ids: Tensor, positions: Tensor | None, visible: Tensor | None) -> Tensor:
         inputs: dict[str, Any] = {"input_ids": ids, "use_cache": False}
         if visible is not None:
-            hidden = torch.finfo(dtype := self._model.dtype).min
+            hidden = torch.finfo(dtype := self.model.dtype).min
             inputs |= {"position_ids": positions, "attention_mask": (~visible[:, None]).to(dtype) * hidden}
         if not self._head_is_apart:
-            logits: Tensor = self._model(**inputs).logits
+            logits: Tensor = self.model(**inputs).logits
             return logits
         taken: list[Tensor] = []
 
@@ -74,14 +75,14 @@ class Transformers:
             taken.append(args[0])
             raise _Reached
 
-        with self._model.get_output_embeddings().register_forward_pre_hook(take), contextlib.suppress(_Reached):
-            self._model(**inputs)
+        with self.model.get_output_embeddings().register_forward_pre_hook(take), contextlib.suppress(_Reached):
+            self.model(**inputs)
         return taken[0]
 
     def logits(self, states: Tensor) -> Tensor:
         if not self._head_is_apart:
             return states
-        logits: Tensor = self._model.get_output_embeddings()(states)
+        logits: Tensor = self.model.get_output_embeddings()(states)
         bound = getattr(self._config, "final_logit_softcapping", None)
         return softcap(logits, bound) if bound else logits
 
@@ -99,7 +100,7 @@ class Transformers:
                     over[row] = ended(row, made[row])
             return torch.tensor(over, device=tokens.device)
 
-        self._model.generate(
+        self.model.generate(
             input_ids=ids,
             attention_mask=real.long(),
             max_new_tokens=most,
