@@ -9,6 +9,7 @@ from lightning_wse.data import DataLoader
 from lightning_wse.plugin._accelerator import WSEAccelerator
 from lightning_wse.plugin._other_namespace import explain_mixed_imports as _explain_mixed_imports
 from lightning_wse.plugin._strategy import WSEStrategy
+from lightning_wse.plugin._wse_precision import WSEPrecision
 from lightning_wse.streaming._errors import MemoryXError
 from lightning_wse.trainer import ClusterConfig, Trainer, backend
 
@@ -18,6 +19,7 @@ __all__ = [
     "MemoryXError",
     "Trainer",
     "WSEAccelerator",
+    "WSEPrecision",
     "WSEStrategy",
     "backend",
     "callbacks",

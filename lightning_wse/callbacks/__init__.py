@@ -33,6 +33,7 @@ from lightning_wse.callbacks._save_checkpoint_state import SaveCheckpointState
 from lightning_wse.callbacks._save_performance_data import SavePerformanceData
 from lightning_wse.callbacks._selective_grad import SelectiveGrad
 from lightning_wse.callbacks._summary_tensor_listener import SummaryTensorListener
+from lightning_wse.callbacks._weight_compression import WeightCompression
 
 __all__ = [
     "BigCodeEvalHarness",
@@ -72,5 +73,6 @@ __all__ = [
     "TrainingLoop",
     "ValidationCallback",
     "ValidationLoop",
+    "WeightCompression",
     "register_global_callback",
 ]

@@ -17,13 +17,13 @@ from torch.nn import Module
 from lightning_wse._atomic import atomic_write
 from lightning_wse.callbacks._base import ValidationCallback
 from lightning_wse.callbacks._flags import Flags
-from lightning_wse.callbacks._machinery import check_counts
 from lightning_wse.callbacks._plain_view import PlainView
 from lightning_wse.callbacks._view import TrainerView
 from lightning_wse.evals import _ranks, _subject
 from lightning_wse.evals._runner import Runner
 from lightning_wse.evals._tokens import Tokens
 from lightning_wse.plugin._lightning.monitors import MONITORS, judging_only
+from lightning_wse.plugin._options import check_counts
 from lightning_wse.plugin._patching import swapped
 from lightning_wse.plugin._strategy import WSEStrategy
 
@@ -175,8 +175,11 @@ class Harness(ValidationCallback):
                 if engine is not None:
                     engine.refresh()
                     stack.enter_context(engine.computing())
-                own = getattr(getattr(trainer, "precision", None), "autocast_context_manager", None)
-                stack.enter_context((own or strategy.precision_plugin.forward_context)())
+                if (own := getattr(trainer, "precision", None)) is None:
+                    stack.enter_context(strategy.precision_plugin.forward_context())
+                else:
+                    stack.enter_context(own.autocast_context_manager())
+                    stack.enter_context(own._products(trainer))
                 yield
 
         tokens, budget = Tokens(subject, *self._tokenizer), engine.budget if engine else _RESIDENT_BUDGET

@@ -12,9 +12,3 @@ class Machinery(Callback):
                 f"{type(self).__name__} does nothing among `callbacks`. It is an argument of lightning_wse.Trainer: "
                 "`loop`, `checkpoint`, `logging` or `precision`. Lightning's Trainer has settings of its own for this."
             )
-
-
-def check_counts(least: int, **counts: int | None) -> None:
-    for name, count in counts.items():
-        if count is not None and (isinstance(count, bool) or not isinstance(count, int) or count < least):
-            raise ValueError(f"{name} must be an integer of at least {least}, not {count!r}.")

@@ -1,19 +1,24 @@
 """Autocasting, loss scaling and gradient clipping."""
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import torch
 
-from lightning_wse.callbacks._machinery import Machinery, check_counts
+from lightning_wse.callbacks._machinery import Machinery
 from lightning_wse.callbacks._norms import clip_grad_norm, expect_clipping
-from lightning_wse.plugin._options import check_choice
+from lightning_wse.plugin._options import check_choice, check_counts, check_positive
+from lightning_wse.wafer._formats import FORMATS
+from lightning_wse.wafer._levels import Levels
+from lightning_wse.wafer._loss_scaler import LossScaler
+from lightning_wse.wafer._products import Rounding, Widening, is_slow
 
 
 class Precision(Machinery):
     """Computes in float32 and clips nothing. It is the base of `MixedPrecision`."""
 
-    scaler: torch.amp.GradScaler | None = None
+    scaler: LossScaler | None = None
 
     def autocast_context_manager(self) -> contextlib.AbstractContextManager:
         """Around the forward pass."""
@@ -21,6 +26,10 @@ class Precision(Machinery):
 
     def clip_gradients(self, trainer: Any) -> None:
         """Runs after `on_before_optimizer_step`, on unscaled gradients."""
+
+    def _products(self, trainer: Any) -> contextlib.AbstractContextManager:
+        """Around the forward and the backward pass."""
+        return contextlib.nullcontext()
 
     def _choose(self, device: torch.device, *, streams: bool) -> None:
         """Called once it is known what computes."""
@@ -36,13 +45,13 @@ class MixedPrecision(Precision):
 
     Args:
         enabled: False computes in float32. Clipping still applies.
-        fp16_type: `cbfloat16` computes in bfloat16, and so does `float16` on the CPU backend.
-        precision_opt_level: A setting of the wafer's compiler. It has no effect.
-        loss_scaling_factor: A fixed number, or `dynamic`. Only float16 scales its loss.
-        initial_loss_scale: Where dynamic scaling starts: by default 2^15 on the CSX backend, and otherwise 2^16.
-        steps_per_increase: The scale doubles after this many steps without an overflow.
-        min_loss_scale: The least dynamic scale.
-        max_loss_scale: The greatest dynamic scale.
+        fp16_type: `cbfloat16` is emulated, as by `WSEPrecision`. On the CPU backend `float16` means bfloat16.
+        precision_opt_level: As for `WSEPrecision`. By default 1.
+        loss_scaling_factor: A fixed number, or `dynamic`. bfloat16 does not scale its loss.
+        initial_loss_scale: Where dynamic scaling starts: by default at its greatest, or 2^16 on the GPU backend.
+        steps_per_increase: The scale doubles after one more than this many steps without an overflow.
+        min_loss_scale: The least dynamic scale, by default 2^-14.
+        max_loss_scale: The greatest: by default 2^31 for cbfloat16, and 2^15 for float16.
         max_gradient_norm: Clips the norm of all gradients together.
         max_gradient_value: Clips each element.
         log_loss_scale: Logs `loss_scale`, if the loss is scaled.
@@ -52,7 +61,7 @@ class MixedPrecision(Precision):
         self,
         enabled: bool = True,
         fp16_type: Literal["float16", "bfloat16", "cbfloat16"] = "bfloat16",
-        precision_opt_level: Literal[0, 1, 2] | None = None,
+        precision_opt_level: int | dict[str, int | None] | None = None,
         loss_scaling_factor: float | Literal["dynamic"] = 1.0,
         initial_loss_scale: float | None = None,
         steps_per_increase: int = 2000,
@@ -62,21 +71,13 @@ class MixedPrecision(Precision):
         max_gradient_value: float | None = None,
         log_loss_scale: bool = False,
     ) -> None:
-        check_choice("fp16_type", fp16_type, ("float16", "bfloat16", "cbfloat16"))
+        check_choice("fp16_type", fp16_type, FORMATS)
         check_counts(1, steps_per_increase=steps_per_increase)
-        if precision_opt_level not in (None, 0, 1, 2):
-            raise ValueError(f"precision_opt_level must be 0, 1 or 2, not {precision_opt_level!r}.")
-        numbers = {
-            "loss_scaling_factor": None if loss_scaling_factor == "dynamic" else loss_scaling_factor,
-            "initial_loss_scale": initial_loss_scale,
-            "min_loss_scale": min_loss_scale,
-            "max_loss_scale": max_loss_scale,
-            "max_gradient_norm": max_gradient_norm,
-            "max_gradient_value": max_gradient_value,
-        }
-        for name, number in numbers.items():
-            if number is not None and not (isinstance(number, (int, float)) and number > 0):
-                raise ValueError(f"{name} must be a positive number, not {number!r}.")
+        check_positive(loss_scaling_factor=None if loss_scaling_factor == "dynamic" else loss_scaling_factor)
+        check_positive(
+            initial_loss_scale=initial_loss_scale, min_loss_scale=min_loss_scale, max_loss_scale=max_loss_scale
+        )
+        check_positive(max_gradient_norm=max_gradient_norm, max_gradient_value=max_gradient_value)
         if max_gradient_norm is not None and max_gradient_value is not None:
             raise ValueError("max_gradient_norm and max_gradient_value are two ways to clip. Give one of them.")
         self.enabled = enabled
@@ -90,28 +91,61 @@ class MixedPrecision(Precision):
         self.max_gradient_norm = max_gradient_norm
         self.max_gradient_value = max_gradient_value
         self.log_loss_scale = log_loss_scale
-        self._device, self._dtype, self._streams = "cpu", torch.bfloat16, False
+        self._levels = Levels(precision_opt_level)
+        self._choose(torch.device("cpu"), streams=True)
 
     def _choose(self, device: torch.device, *, streams: bool) -> None:
-        in_float16 = self.fp16_type == "float16" and (streams or device.type == "cuda")
-        self._device, self._streams = device.type, streams
-        self._dtype = torch.float16 if in_float16 else torch.bfloat16
+        self._device = device
+        lacks_float16 = not streams and device.type == "cpu"
+        self._type = "bfloat16" if self.fp16_type == "float16" and lacks_float16 else self.fp16_type
+        self._rounding, self._widening = Rounding(FORMATS[self._type], self._levels), Widening()
+        # The GPU backend's float16 has torch's rule, as in Model Zoo.
+        self._as_a_wafer = streams or self._type == "cbfloat16"
         self.scaler = None
-        if self.enabled and in_float16 and self.loss_scaling_factor != 1:
-            start = self.initial_loss_scale or 2.0 ** (15 if streams else 16)
-            start = self._bounded(start) if self.loss_scaling_factor == "dynamic" else self.loss_scaling_factor
-            self.scaler = torch.amp.GradScaler(device.type, start, growth_interval=self.steps_per_increase)
+        if self.enabled and self._type != "bfloat16" and self.loss_scaling_factor != 1:
+            ours = self._as_a_wafer
+            self.scaler = LossScaler(
+                self._type,
+                self.loss_scaling_factor,
+                initial=self.initial_loss_scale or (None if ours else 2.0**16),
+                steps_per_increase=self.steps_per_increase - (not ours),
+                least=self.min_loss_scale or (None if ours else 2.0**-126),
+                most=self.max_loss_scale or (None if ours else 2.0**127),
+            )
 
     def notices(self) -> list[str]:
-        found = [] if self.precision_opt_level is None else ["precision.precision_opt_level"]
-        if self.enabled and self.fp16_type != "bfloat16" and self._dtype is torch.bfloat16:
+        found = ["precision.precision_opt_level"] * (not self.enabled and self.precision_opt_level is not None)
+        if self.enabled and self._type != self.fp16_type:
             found.append(f"precision.fp16_type={self.fp16_type} (bfloat16 is used)")
         if self.scaler is None and self.loss_scaling_factor != 1:
-            found.append("precision.loss_scaling_factor (only float16 scales its loss)")
+            found.append("precision.loss_scaling_factor (only float16 and cbfloat16 scale their loss)")
         return found
 
+    def _prepare_model(self, model: Any) -> None:
+        self._levels.of(model)
+
+    def on_fit_start(self, trainer: Any, *_: Any) -> None:
+        if self.enabled and self._type == "cbfloat16" and self.loss_scaling_factor != "dynamic":
+            trainer.logger.warning("A wafer refuses cbfloat16 unless precision.loss_scaling_factor is dynamic.")
+
+    @property
+    def _autocast_type(self) -> torch.dtype | None:
+        """torch has no type for cbfloat16, and autocast has no levels."""
+        return FORMATS[self._type].dtype if self.enabled and self._levels.are_default else None
+
     def autocast_context_manager(self) -> contextlib.AbstractContextManager:
-        return torch.autocast(self._device, self._dtype) if self.enabled else contextlib.nullcontext()
+        dtype = self._autocast_type
+        return contextlib.nullcontext() if dtype is None else torch.autocast(self._device.type, dtype)
+
+    @contextlib.contextmanager
+    def _products(self, trainer: Any) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if (dtype := self._autocast_type) is not None and is_slow(self._device, dtype):
+                stack.enter_context(self._widening.computing())
+            elif self.enabled and dtype is None:
+                stack.enter_context(self._rounding.computing())
+                stack.enter_context(self._levels.watching(trainer.model))
+            yield
 
     def clip_gradients(self, trainer: Any) -> None:
         parameters = [each for group in trainer.optimizer.param_groups for each in group["params"]]
@@ -131,15 +165,7 @@ class MixedPrecision(Precision):
     def _step(self, optimizer: torch.optim.Optimizer) -> bool:
         if self.scaler is None:
             return super()._step(optimizer)
-        before = self.scaler.get_scale()
         self.scaler.step(optimizer)
         self.scaler.update()
-        after = self.scaler.get_scale()
-        wanted = self._bounded(after) if self.loss_scaling_factor == "dynamic" else before
-        if wanted != after:
-            self.scaler.update(float(wanted))
         # After an overflow a wafer holds its schedulers, and a GPU does not.
-        return after >= before or not self._streams
-
-    def _bounded(self, scale: float) -> float:
-        return min(max(scale, self.min_loss_scale or 0), self.max_loss_scale or float("inf"))
+        return not (self.scaler.overflowed and self._as_a_wafer)

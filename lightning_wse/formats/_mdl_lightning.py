@@ -37,7 +37,8 @@ def to_model_zoo(checkpoint: Mapping[str, Any], path: str | os.PathLike[str]) ->
     state = {key: to_plain(value, notes, (key,), packed=False) for key, value in state.items()}
     own = to_plain(own, notes, (KEY,), packed=True)
     # Copies, for Model Zoo's trainer and ours. Lightning reads its own.
-    for name, value in (("dataloader", _position(own["entries"])), ("grad_scaler", rest.get("MixedPrecision"))):
+    scaler = rest.get("MixedPrecision", rest.get("WSEPrecision"))
+    for name, value in (("dataloader", _position(own["entries"])), ("grad_scaler", scaler)):
         if value is not None:
             state[name] = value
     # As text, since a dataset for each of their parts would be slow.

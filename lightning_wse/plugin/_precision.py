@@ -1,8 +1,15 @@
-"""Corrects Lightning's choice of mixed precision for an accelerator that it does not know."""
+"""Fits Lightning's own precisions to the device that computes."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
 
 import torch
-from lightning.pytorch.plugins import MixedPrecision, Precision
+from lightning.pytorch.plugins import HalfPrecision, MixedPrecision, Precision
 from lightning.pytorch.utilities import rank_zero_warn
+
+from lightning_wse.plugin._patching import mixed
+from lightning_wse.wafer._products import Widening, is_slow
 
 
 def precision_for(device: torch.device, plugin: Precision) -> Precision:
@@ -15,3 +22,25 @@ def precision_for(device: torch.device, plugin: Precision) -> Precision:
             "pass plugins=MixedPrecision('16-mixed', 'cpu') instead."
         )
     return MixedPrecision("bf16-mixed", "cpu")
+
+
+class _Widened(Precision):
+    _widening: Widening
+
+    @contextlib.contextmanager
+    def forward_context(self) -> Iterator[None]:
+        with super().forward_context(), self._widening.computing():
+            yield
+
+    def backward(self, *args: Any, **kwargs: Any) -> None:
+        with self._widening.computing():
+            super().backward(*args, **kwargs)
+
+
+def widen_if_slow(device: torch.device, plugin: Precision) -> None:
+    """Keeps Lightning's own 16-bit precisions as they are, but for the kernels of their products."""
+    dtype = torch.bfloat16 if plugin.precision.startswith("bf16") else torch.float16
+    kind: Any = type(plugin)
+    if kind in (MixedPrecision, HalfPrecision) and is_slow(device, dtype):
+        plugin.__class__ = mixed(_Widened, kind)
+        plugin._widening = Widening()  # type: ignore[attr-defined]

@@ -14,6 +14,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_wse import WSEStrategy
 from lightning_wse.models import PretrainedLanguageModel
+from lightning_wse.plugin._precision import widen_if_slow
 from lightning_wse.recipe import _yaml
 from lightning_wse.recipe._checkpoint import saved_model_config
 from lightning_wse.recipe._errors import UsageError, under_key
@@ -99,7 +100,9 @@ class Builder(LightningCLI):
             arguments = {**self.parser.build(config, "trainer").trainer}
             own = arguments["callbacks"] or []
             arguments["callbacks"] = [*first, *(own if isinstance(own, list) else [own]), *last]
-            return kind(**arguments)
+            trainer = kind(**arguments)
+        widen_if_slow(trainer.strategy.root_device, trainer.precision_plugin)
+        return trainer
 
     def build_model(self, trainer: Trainer | None = None) -> LightningModule:
         with _born_in_memoryx(trainer), under_key("model"):

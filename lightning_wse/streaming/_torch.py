@@ -164,6 +164,22 @@ def arguments(operation: OpOverload) -> list[Any]:
     return list(operation._schema.arguments)
 
 
+def decompose(operation: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run an operation as the others that autograd would have made of it."""
+    return operation._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def newest_node() -> int:
+    """Below autograd, the number of the node that will differentiate the operation in hand."""
+    return torch.autograd._get_sequence_nr() - 1
+
+
+def running_node() -> int | None:
+    """In a backward pass, the number of the node that is at work."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
 def has_replaced_step(optimizer: Optimizer) -> bool:
     """Whether anything but a scheduler's call counter is wrapped around this optimizer's ``step``."""
     step = vars(optimizer).get("step")

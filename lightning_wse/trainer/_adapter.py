@@ -80,6 +80,9 @@ class Adapter(pl.LightningModule):
         steering.set_global_step(self.trainer, self._owner.global_step)
         return self._outputs
 
+    def backward(self, loss: Any, *args: Any, **kwargs: Any) -> None:
+        self._owner._differentiate(loss)
+
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
         own, self._outputs = self._outputs, {}
         self._training.end_batch(self.trainer, own, batch)

@@ -125,7 +125,7 @@ class Steps(TrainerView):
         self.call("on_before_forward", self.model, batch, args, kwargs)
         summaries: dict[str, Tensor] = {}
         sink = summaries.__setitem__ if self.is_log_step else None
-        with _summaries.collecting(sink), self._precision.autocast_context_manager():
+        with _summaries.collecting(sink), self._precision.autocast_context_manager(), self._precision._products(self):
             outputs = as_outputs(self.model(*args, **kwargs))
         self.log_metrics(**summaries)
         self.call("on_after_forward", self.model, outputs, batch)
@@ -145,13 +145,17 @@ class Steps(TrainerView):
         loss = outputs["loss"] if batches == 1 else outputs["loss"] / batches
         loss = loss if scaler is None else scaler.scale(loss)
         if self._running is None:
-            loss.backward()
+            self._differentiate(loss)
         else:
             strategy = self._running.strategy
             waits = isinstance(strategy, ParallelStrategy) and not self.should_run_optimizer_step
             with strategy.block_backward_sync() if waits else contextlib.nullcontext():  # type: ignore[attr-defined]
                 self._running.lightning_module.manual_backward(loss)
         self.call("on_after_backward", self.model, outputs)
+
+    def _differentiate(self, loss: Tensor) -> None:
+        with self._precision._products(self):
+            loss.backward()
 
     def optimizer_step(self) -> None:
         """Unscales, clips and updates, and advances `global_step`."""
