@@ -82,6 +82,7 @@ trainer:
         train_dataloader:
           <<: *train
           data_dir: ./data/llama3_512/train
+          max_sequence_length: 512
           batch_size: 40
         val_dataloader:
           <<: *val

@@ -14,6 +14,7 @@ from lightning_wse.callbacks._eleuther_eval_harness import EleutherEvalHarness
 from lightning_wse.callbacks._email_notification import EmailNotification
 from lightning_wse.callbacks._export_to_hugging_face import ExportToHuggingFace
 from lightning_wse.callbacks._flags import GlobalFlags, ScopedTrainFlags, ScopedValidateFlags
+from lightning_wse.callbacks._flop_utilization import FlopUtilization
 from lightning_wse.callbacks._globals import register_global_callback
 from lightning_wse.callbacks._hf_cache_dir import HFCacheDir
 from lightning_wse.callbacks._keep_n_checkpoints import KeepNCheckpoints
@@ -48,6 +49,7 @@ __all__ = [
     "EleutherEvalHarness",
     "EmailNotification",
     "ExportToHuggingFace",
+    "FlopUtilization",
     "GlobalFlags",
     "HFCacheDir",
     "KeepNCheckpoints",

@@ -11,13 +11,15 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning_wse.callbacks import _bridge_checkpoints as checkpoints
 from lightning_wse.callbacks import _globals, _view
 from lightning_wse.callbacks._base import COLLIDING, Callback
-from lightning_wse.callbacks._bridge_checks import check_hooks, overrides
+from lightning_wse.callbacks._bridge_checks import check_hooks, overrides, splits_batches
+from lightning_wse.callbacks._bridge_parts import Parts
 from lightning_wse.callbacks._bridge_steps import Steps
 from lightning_wse.callbacks._bridge_validation import Validation
 from lightning_wse.callbacks._outputs import as_outputs
 from lightning_wse.callbacks._plain_view import Batch, PlainView, Turn, loss_in
 from lightning_wse.loggers._base import watchers
 from lightning_wse.plugin._lightning import progress
+from lightning_wse.plugin._lightning.parts import training_through
 from lightning_wse.plugin._patching import swapped
 
 _ATTRIBUTE = "_wse_bridge"
@@ -122,6 +124,10 @@ class Bridge:
             optimizer_step=steps.optimizer_step,
         )
         self._wrap(self._trainer.fit_loop.epoch_loop, update_lr_schedulers=steps.update_lr_schedulers)
+        if splits_batches(view):
+            parts = Parts(view)
+            self._wrap(self._trainer.strategy, validation_step=parts.validation_step)
+            self._patches.enter_context(training_through(self._trainer, parts.train))
         view.call("pre_setup")
 
     def _load(self, load: Callable[..., dict], *args: Any, **kwargs: Any) -> dict:

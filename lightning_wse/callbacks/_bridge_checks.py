@@ -6,6 +6,7 @@ from typing import Any
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lightning_wse.callbacks._base import COLLIDING, Callback
+from lightning_wse.callbacks._flags import MICRO_BATCH_SIZE, UNSET, flag
 from lightning_wse.callbacks._plain_view import PlainView
 
 # With manual optimization these moments lie inside the user's own `training_step`.
@@ -38,6 +39,16 @@ def check_hooks(view: PlainView) -> None:
         for hook in sorted(COLLIDING):
             if overrides(callback, hook):
                 _check_arguments(callback, hook)
+
+
+def splits_batches(view: PlainView) -> bool:
+    training, validation = (flag(view.all_callbacks, MICRO_BATCH_SIZE, each) for each in ("fit", "validate"))
+    if training not in (None, UNSET) and view.lightning.state.fn == "fit" and not view.model.automatic_optimization:
+        raise MisconfigurationException(
+            "micro_batch_size cannot split a training_step that steps its own optimizers. Use automatic optimization, "
+            "or give the size in ScopedValidateFlags only."
+        )
+    return any(each not in (None, UNSET) for each in (training, validation))
 
 
 def _check_arguments(callback: Any, hook: str) -> None:

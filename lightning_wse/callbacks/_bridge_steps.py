@@ -48,7 +48,7 @@ class Steps:
         before = current.outputs["loss"]
         view.call("on_before_backward", view.model, current.outputs)
         if current.outputs["loss"] is not before:
-            loss = current.outputs["loss"] / view.lightning.accumulate_grad_batches
+            loss = current.outputs["loss"] * current.share / view.lightning.accumulate_grad_batches
         return backward(loss, *args, **kwargs)
 
     def after_zero_grad(self) -> None:

@@ -1,12 +1,13 @@
-"""Settings of a wafer's compiler and cluster, by their dotted names."""
+"""Settings by their dotted names: the micro-batch size, and others that only a cluster has."""
 
 import difflib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from lightning_wse.callbacks._base import Callback
 
 MICRO_BATCH_SIZE = "csx.performance.micro_batch_size"
+UNSET: Any = object()
 # Any name may follow these.
 _OPEN = ("csx.debug.ini", "csx.debug.debug_args")
 _MEMORY = ("compile_crd", "execute_crd", "wrk", "act", "cmd", "wgt", "chf")
@@ -40,7 +41,7 @@ class Flags(Callback):
 
     def notices(self) -> list[str]:
         """The settings that have no effect here."""
-        return [f"{type(self).__name__} {name}" for name in self.flags]
+        return [f"{type(self).__name__} {name}" for name in self.flags if name != MICRO_BATCH_SIZE]
 
 
 class GlobalFlags(Flags):
@@ -53,6 +54,13 @@ class ScopedTrainFlags(Flags):
 
 class ScopedValidateFlags(Flags):
     """Flags for validation."""
+
+
+def flag(callbacks: Iterable[Any], name: str, command: str) -> Any:
+    """Its value in training, which is "fit", or in validation. A scoped flag goes over a global one."""
+    scoped = ScopedTrainFlags if command == "fit" else ScopedValidateFlags
+    setting = [each for each in callbacks if isinstance(each, (GlobalFlags, scoped)) and name in each.flags]
+    return sorted(setting, key=lambda each: isinstance(each, scoped))[-1].flags[name] if setting else UNSET
 
 
 def _flattened(flags: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

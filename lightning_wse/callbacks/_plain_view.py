@@ -36,6 +36,8 @@ class Batch:
     first: bool
     final: bool
     steps: bool = False
+    # Of the batch's loss, that of the micro-batch in hand.
+    share: float = 1.0
     outputs: Outputs | None = None
     loss: Tensor | None = None
 

@@ -6,12 +6,11 @@ from typing import Any
 from torch.nn import Module
 
 from lightning_wse._atomic import atomic_write
-from lightning_wse.callbacks._base import Callback
+from lightning_wse.callbacks._performance import Performance
 from lightning_wse.callbacks._view import TrainerView
-from lightning_wse.loggers._rates import Metered
 
 
-class SavePerformanceData(Metered, Callback):  # type: ignore[misc]
+class SavePerformanceData(Performance):
     """Writes `performance.json` at the end of each training segment and validation."""
 
     def on_train_end(self, trainer: TrainerView, model: Module, loop: Any, loop_idx: int) -> None:
@@ -31,8 +30,7 @@ class SavePerformanceData(Metered, Callback):  # type: ignore[misc]
             "rate": meter.rate,
             "global_rate": meter.global_rate,
             "samples_per_sec": meter.global_rate,
-            # Only a wafer has one.
-            "flops_utilization": None,
+            **self._figures(trainer),
         }
         with atomic_write(trainer._work_dir / "performance.json") as file:
             file.write(json.dumps(figures, indent=2).encode())

@@ -1,7 +1,6 @@
 """Trains only the largest entries of each weight."""
 
 import contextlib
-import fnmatch
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypedDict
@@ -14,11 +13,11 @@ from torch.optim import Optimizer
 from lightning_wse.callbacks._base import Callback, Outputs
 from lightning_wse.callbacks._norms import streaming_engine
 from lightning_wse.callbacks._view import TrainerView
+from lightning_wse.sparsity._filters import Filter
 
 _KEY = "selective_grad"
 _VERSION = 1
 _DEVIATIONS = 2.25
-_LEFT_OUT = ("embedding", "norm", "lm_head", "pe_helper")
 
 
 class Selection(TypedDict, total=False):
@@ -37,24 +36,14 @@ class SelectiveGrad(Callback):
 
     def __init__(self, selective_grads: Selection | list[Selection]) -> None:
         entries = selective_grads if isinstance(selective_grads, (list, tuple)) else [selective_grads]
-        self._filters = [each for entry in entries for each in _filters_of(entry)]
+        self._filters = [_filter_of(entry) for entry in entries]
         if not self._filters:
             raise ValueError("selective_grads selects nothing. Give at least one param_filter, or {} for the default.")
         self._masks: dict[str, Tensor] = {}
         self._before: dict[str, Tensor] = {}
 
     def _selected(self, model: Module) -> dict[str, Tensor]:
-        named = dict(model.named_parameters())
-        selected: dict[str, Tensor] = {}
-        for each in self._filters:
-            found = {name: weight for name, weight in named.items() if _matches(each, name, weight)}
-            if not found:
-                raise ValueError(
-                    f"selective_grads: param_filter={each!r} matches no parameter. A glob has to match a whole name, "
-                    f"such as {next(iter(named), '')!r}."
-                )
-            selected |= found
-        return selected
+        return {name: weight for each in self._filters for name, weight in each.select(model).items()}
 
     def _prepare_model(self, model: Module) -> None:
         self._masks = {}
@@ -126,24 +115,14 @@ class SelectiveGrad(Callback):
                 _in_memoryx(trainer, functools.partial(self._make_masks, saved["masks"]), trainer.model)
 
 
-def _filters_of(entry: Any) -> list[Any]:
+def _filter_of(entry: Any) -> Filter:
     if not isinstance(entry, Mapping) or not entry.keys() <= Selection.__annotations__.keys():
         raise ValueError(f"selective_grads takes mappings with the keys param_filter and init_method, not {entry!r}.")
     if entry.get("init_method", "outlier") != "outlier":
         raise ValueError(
             f"selective_grads: init_method={entry['init_method']!r} is unknown. The only one is 'outlier'."
         )
-    given = entry.get("param_filter")
-    filters = list(given) if isinstance(given, (list, tuple)) else [given]
-    if not (given is None or callable(given) or all(isinstance(each, str) for each in filters)):
-        raise ValueError(f"selective_grads: param_filter={given!r} must be a glob, a list of globs or a function.")
-    return filters
-
-
-def _matches(param_filter: Any, name: str, weight: Tensor) -> bool:
-    if param_filter is None:
-        return weight.dim() > 1 and not any(word in name.lower() for word in _LEFT_OUT)
-    return param_filter(name, weight) if callable(param_filter) else fnmatch.fnmatchcase(name, param_filter)
+    return Filter("selective_grads", entry.get("param_filter"))
 
 
 @torch.no_grad()

@@ -1,7 +1,6 @@
 """Lets layers compute with 8-bit copies of their weights."""
 
 import contextlib
-import fnmatch
 from collections.abc import Mapping
 from typing import Any, Literal, TypedDict
 
@@ -12,6 +11,7 @@ from torch.nn import Module
 from lightning_wse.callbacks._base import Callback
 from lightning_wse.callbacks._view import TrainerView
 from lightning_wse.plugin._options import check_choice
+from lightning_wse.sparsity._filters import Filter
 from lightning_wse.wafer._formats import COMPRESSIONS, Format, compress
 
 
@@ -29,28 +29,16 @@ class WeightCompression(Callback):
     """
 
     def __init__(self, compressions: Compression | list[Compression]) -> None:
-        self._rules: list[tuple[str, Format]] = []
+        self._rules: list[tuple[Filter, Format]] = []
         for entry in compressions if isinstance(compressions, (list, tuple)) else [compressions]:
             if not isinstance(entry, Mapping) or entry.keys() != {"format", "param_filter"}:
                 raise ValueError(f"compressions takes mappings with the keys format and param_filter, not {entry!r}.")
             check_choice("compressions: format", entry["format"], COMPRESSIONS)
-            globs = given if isinstance(given := entry["param_filter"], (list, tuple)) else [given]
-            if not globs or not all(isinstance(each, str) for each in globs):
-                raise ValueError(f"compressions: param_filter={given!r} must be a glob, or a list of globs.")
-            self._rules += [(glob, COMPRESSIONS[entry["format"]]) for glob in globs]
+            self._rules.append((Filter("compressions", entry["param_filter"]), COMPRESSIONS[entry["format"]]))
         self._hooks = contextlib.ExitStack()
 
     def _formats(self, model: Module) -> dict[Tensor, Format]:
-        named = dict(model.named_parameters(remove_duplicate=False))
-        formats: dict[Tensor, Format] = {}
-        for glob, element in reversed(self._rules):
-            if not (names := fnmatch.filter(named, glob)):
-                raise ValueError(
-                    f"compressions: param_filter={glob!r} matches no parameter. A glob has to match a whole name, "
-                    f"such as {next(iter(named), '')!r}."
-                )
-            formats |= {named[name]: element for name in names}
-        return formats
+        return {weight: to for chosen, to in reversed(self._rules) for weight in chosen.select(model).values()}
 
     def _prepare_model(self, model: Module) -> None:
         self._formats(model)

@@ -58,8 +58,14 @@ def _add_recipe_command(commands: Any, name: str, summary: str, run: Any, *alias
 
 
 def _add_plan(commands: Any, name: str) -> None:
-    summary = "Show each phase's parameter count and memory needs."
-    plan = _add_recipe_command(commands, name, summary, lambda own, rest: _commands.plan(rest, as_json=own.json))
+    def run(own: argparse.Namespace, rest: list[str]) -> None:
+        _commands.plan(rest, as_json=own.json, system=own.system, num_csx=own.num_csx, html=own.html)
+
+    summary = "Show each phase's size, and its likely speed on Cerebras systems and on this machine."
+    plan = _add_recipe_command(commands, name, summary, run)
+    plan.add_argument("--system", metavar="CS-2|CS-3", help="What to project on. By default the recipe's, or CS-3.")
+    plan.add_argument("--num_csx", type=int, metavar="N", help="How many systems. By default the recipe's.")
+    plan.add_argument("--html", type=Path, metavar="FILE", help="Also write a report, with a timeline and a plot.")
     plan.add_argument("--json", action="store_true", help="Print JSON in place of the table.")
 
 

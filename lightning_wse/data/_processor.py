@@ -46,6 +46,8 @@ class GptHDF5MapDataProcessor:
         use_worker_cache: Only a Cerebras cluster has that cache, so true gives a warning.
     """
 
+    _opens_quickly = True
+
     def __init__(
         self,
         *,
@@ -130,6 +132,10 @@ class GptHDF5MapDataProcessor:
         dataset = TokenDataset(mixture, self._use_vsl, self._sinks)
         identity = Identity(self._sources, mixture, order, self._sort_files)
         return BatchLoader(dataset, order, identity, pad_last=self._pad_last, rewind=rewind, **self._worker_options)
+
+    def _planned_length(self) -> int | None:
+        """Of a sample, as far as that is known without the files."""
+        return self._max_sequence_length
 
     def _where(self) -> str:
         return ", ".join(str(folder) for source in self._sources for folder in source.folders)

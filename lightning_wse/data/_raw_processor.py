@@ -25,6 +25,8 @@ class RawDatasetProcessor(GptHDF5MapDataProcessor):
         cache_dir: By default `lightning_wse/data` in the user's cache folder.
     """
 
+    _opens_quickly = False
+
     def __init__(
         self,
         *,
@@ -66,6 +68,9 @@ class RawDatasetProcessor(GptHDF5MapDataProcessor):
     def _open(self) -> Mixture:
         self._sources = [self._sources[0]._replace(folders=[self._prepared()])]
         return super()._open()
+
+    def _planned_length(self) -> int | None:
+        return self._config.processing.max_seq_length
 
     def _where(self) -> str:
         return str(self._config.setup.data.source)

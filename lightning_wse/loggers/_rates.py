@@ -1,5 +1,6 @@
 """Counts samples and steps against the clock."""
 
+import collections
 import dataclasses
 import time
 from collections.abc import Mapping
@@ -26,6 +27,8 @@ class Meter:
     steps: int = 0
     seconds: float = 0.0
     rate: float = 0.0
+    # How many batches had each shape.
+    shapes: collections.Counter[Any] = dataclasses.field(default_factory=collections.Counter)
     _since: float = dataclasses.field(default_factory=lambda: time.perf_counter())
 
     def resume(self) -> None:

@@ -13,7 +13,7 @@ from lightning_wse.models._config import DecoderConfig, ParallelConfig
 from lightning_wse.models._embedding import EmbeddingLayer, check_length
 from lightning_wse.models._feed_forward import FeedForwardNetwork
 from lightning_wse.models._initializers import Initializer
-from lightning_wse.models._loss import check_batch, masked_cross_entropy, ratio
+from lightning_wse.models._loss import NUM_TOKENS, check_batch, masked_cross_entropy, ratio
 from lightning_wse.models._masks import create_attention_mask
 from lightning_wse.models._metrics import EvalMetrics, TokenBytes
 from lightning_wse.models._moe import SparseMoEBlock
@@ -85,6 +85,7 @@ class Decoder(nn.Module):
         config = self.config
         check_batch(batch, config.vocab_size)
         input_ids, labels, mask = batch["input_ids"], batch["labels"], batch["attention_mask"]
+        num_tokens = batch.get(NUM_TOKENS, num_tokens)
         routing = Routing(input_ids, mask) if config.moe else None
         logits = self._logits(input_ids, batch.get("attention_span"), batch.get("position_ids"), routing)
         token_losses = masked_cross_entropy(logits, labels, mask)

@@ -30,7 +30,7 @@ class ExpertLinear(nn.Module):
         biases = [None] * len(parts) if self.expert_biases is None else self.expert_biases
         # One `unbind`, since the backward of indexing would make a gradient of the full size for each expert.
         # Along the first axis, so that the gradient is made in the weight's own layout.
-        experts = zip(parts, self.expert_weights.transpose(0, 1).unbind(), biases, strict=True)
+        experts = zip(parts, self.expert_weights.transpose(0, 1).unbind(), biases, strict=not parts[0].is_meta)
         return [F.linear(tokens, weight, bias) for tokens, weight, bias in experts]
 
 
@@ -80,4 +80,4 @@ class SeparateExperts(nn.Module):
         )
 
     def forward(self, parts: list[Tensor]) -> list[Tensor]:
-        return [expert(tokens) for expert, tokens in zip(self.experts, parts, strict=True)]
+        return [expert(tokens) for expert, tokens in zip(self.experts, parts, strict=not parts[0].is_meta)]

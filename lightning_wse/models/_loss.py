@@ -10,7 +10,9 @@ from lightning_wse.models._checks import check_indices
 
 _KEYS = ("input_ids", "attention_mask", "labels")
 _PACKING_KEYS = ("attention_span", "position_ids")
-_NO_LABEL = -100  # The convention of torch and transformers.
+NO_LABEL = -100  # The convention of torch and transformers.
+# In a micro-batch, its part of the whole batch's count.
+NUM_TOKENS = "_num_tokens"
 
 
 def check_batch(batch: Mapping[str, Tensor], vocab_size: int) -> None:
@@ -25,7 +27,7 @@ def check_batch(batch: Mapping[str, Tensor], vocab_size: int) -> None:
     if len(set(shapes.values())) > 1:
         raise ValueError(f"The tensors of a batch must share one shape; found {shapes}.")
     labels = batch["labels"].long()
-    unlabelled = (labels == _NO_LABEL) & (batch["attention_mask"] == 0)
+    unlabelled = (labels == NO_LABEL) & (batch["attention_mask"] == 0)
     check_indices("labels", labels.masked_fill(unlabelled, 0), "vocab_size", vocab_size)
 
 

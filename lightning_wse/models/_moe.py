@@ -134,7 +134,10 @@ class SparseMoEBlock(nn.Module):
             chosen = torch.cat((chosen, shared.expand(*chosen.shape[:-1], -1)), dim=-1)
             weights = F.pad(weights, (0, moe.num_shared_experts), value=1.0)
         order = chosen.flatten().argsort(stable=True)
-        counts = chosen.flatten().bincount(minlength=moe.total_experts).tolist()
+        if x.is_meta:  # Only the work is being counted, which is the same whichever experts do it.
+            counts = [chosen[..., 0].numel()] * chosen.shape[-1]
+        else:
+            counts = chosen.flatten().bincount(minlength=moe.total_experts).tolist()
         # Copies, then permutations: backward adds to no row twice, and so is repeatable on a GPU too.
         copies = x[..., None, :].expand(*chosen.shape, -1).flatten(0, -2)
         # Not views: streaming would bring all of the tokens back for each expert's backward.

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lightning_wse.models._checks import check_indices
 from lightning_wse.models._config import DecoderConfig
-from lightning_wse.models._loss import check_batch, masked_cross_entropy, ratio
+from lightning_wse.models._loss import NUM_TOKENS, check_batch, masked_cross_entropy, ratio
 from lightning_wse.models._metrics import EvalMetrics
 from lightning_wse.models._origin import Origin
 
@@ -35,6 +35,7 @@ class TransformersDecoder(nn.Module):
         check_batch(batch, self.config.vocab_size)
         logits, balancing = self._run(batch["input_ids"], batch.get("attention_span"), batch.get("position_ids"))
         losses = masked_cross_entropy(logits, batch["labels"], batch["attention_mask"])
+        num_tokens = batch.get(NUM_TOKENS, num_tokens)
         count = batch["attention_mask"].sum() if num_tokens is None else torch.as_tensor(num_tokens)
         loss = ratio(losses.sum(), count.to(losses))
         if self.training and balancing:

@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch.accelerators import Accelerator, AcceleratorRegistry, CPUAccelerator, CUDAAccelerator
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from lightning_wse.plugin._options import check_choice
+from lightning_wse.plugin._options import check_choice, check_counts
 from lightning_wse.wafer._systems import SYSTEMS
 
 SystemName = Literal["CS-2", "CS-3"]
@@ -21,23 +21,27 @@ class WSEAccelerator(Accelerator):
     Args:
         system: The Cerebras system that the run models. It never changes the results.
         device: What really computes. "auto" is a CUDA GPU if there is one, and otherwise the CPU.
+        num_csx: How many of those systems projections are for. By default one for each device.
     """
 
     _real: type[CPUAccelerator] | type[CUDAAccelerator] | None = None
 
-    def __new__(cls, system: SystemName = "CS-3", device: DeviceName = "auto") -> "WSEAccelerator":
+    def __new__(
+        cls, system: SystemName = "CS-3", device: DeviceName = "auto", num_csx: int | None = None
+    ) -> "WSEAccelerator":
         # Lightning asks the class, not the instance, about devices, so each real device has a subclass.
         if cls is WSEAccelerator:
             on_cuda = device == "cuda" or (device == "auto" and CUDAAccelerator.is_available())
             return super().__new__(_OnCUDA if on_cuda else _OnCPU)
         return super().__new__(cls)
 
-    def __init__(self, system: SystemName = "CS-3", device: DeviceName = "auto") -> None:
+    def __init__(self, system: SystemName = "CS-3", device: DeviceName = "auto", num_csx: int | None = None) -> None:
+        check_counts(1, num_csx=num_csx)
         check_choice("system", system, SYSTEMS)
         check_choice("device", device, ("auto", "cpu", "cuda"))
         if device == "cuda" and not CUDAAccelerator.is_available():
             raise ValueError("device='cuda' was asked for, but torch finds no CUDA GPU. Use device='cpu' or 'auto'.")
-        self.system = system
+        self.system, self.num_csx = system, num_csx
         self.device = self._backend().name()
         if device not in ("auto", self.device):
             raise ValueError(f"A subclass of WSEAccelerator computes on {self.device!r} here. Use device='auto'.")

@@ -28,7 +28,7 @@ from lightning_wse.recipe._hollow import Hollowing, is_about_meta
 from lightning_wse.recipe._messages import nearest
 from lightning_wse.recipe._phase import Phase
 
-_LOADERS = {"fit": "train", "validate": "val", "test": "test", "predict": "predict"}
+LOADERS = {"fit": "train", "validate": "val", "test": "test", "predict": "predict"}
 # What a machine without the recipe's devices can still build.
 _ANY_MACHINE: dict[str, Any] = {"accelerator": "cpu", "devices": 1, "num_nodes": 1, "strategy": "auto", "plugins": None}
 
@@ -212,7 +212,7 @@ def freeze(model: LightningModule, globs: Sequence[str]) -> None:
 
 
 def _check_loader(phase: Phase, model: LightningModule, data: LightningDataModule | None) -> None:
-    hook = f"{_LOADERS[phase.command]}_dataloader"
+    hook = f"{LOADERS[phase.command]}_dataloader"
     built = data is not None or not phase.builder.config.get("data")
     if built and not is_overridden(hook, model) and not (data is not None and is_overridden(hook, data)):
         raise UsageError(f"data: `{phase.command}` needs a `{hook}`, and neither the data nor the model has one.")

@@ -14,8 +14,9 @@ from lightning_wse.recipe import _yaml
 from lightning_wse.recipe._check import Outline, check_together, outline
 from lightning_wse.recipe._errors import UsageError
 from lightning_wse.recipe._exports import check_export_paths
+from lightning_wse.recipe._forecast import forecasts
 from lightning_wse.recipe._phase import Phase, notify
-from lightning_wse.recipe._plan import as_table, plan_of
+from lightning_wse.recipe._plan import as_table
 from lightning_wse.recipe._recipe import Recipe
 from lightning_wse.recipe._record import Record
 from lightning_wse.recipe._run import Run
@@ -23,6 +24,10 @@ from lightning_wse.recipe._save_config import SaveNumberedConfig
 from lightning_wse.recipe._self_managed import SelfManagedRun
 from lightning_wse.recipe._self_managed_check import check_succession, without_effect
 from lightning_wse.trainer._trainer import notice_of
+from lightning_wse.wafer._page import page
+from lightning_wse.wafer._projection import MOST_SYSTEMS
+from lightning_wse.wafer._report import as_text
+from lightning_wse.wafer._systems import SYSTEMS
 
 
 def run(command: str, args: Sequence[str], ckpt_paths: Sequence[str] = ()) -> None:
@@ -108,15 +113,38 @@ def _unrun_outlines(recipe: Recipe, *, with_data: bool) -> list[Outline]:
     return outlines
 
 
-def _plan(recipe: Recipe, as_json: bool) -> str:
+def _plan(
+    recipe: Recipe, as_json: bool, system: str | None = None, num_csx: int | None = None, html: Path | None = None
+) -> str:
+    if html is not None:
+        _check_output("--html", html, recipe)
     # Standard output is the plan's alone, whatever the user's modules print.
     with contextlib.redirect_stdout(sys.stderr):
-        plans = [plan_of(each) for each in _unrun_outlines(recipe, with_data=False)]
-    return json.dumps({"phases": plans}, indent=2) if as_json else as_table(plans)
+        found = list(forecasts(_unrun_outlines(recipe, with_data=False), system, num_csx))
+    labelled = {f"P{phase.label[1:]}": (each.plan, each.job) for phase, each in zip(recipe.phases, found, strict=True)}
+    if html is not None:
+        with atomic_write(html) as file:
+            file.write(page(recipe.place or "a recipe", labelled).encode(errors="replace"))
+        notify(f"wrote {html}")
+    plans = [each.plan for each in found]
+    if as_json:
+        return json.dumps({"phases": plans}, indent=2)
+    return "\n\n".join([as_table(plans), *(f"{label}\n{as_text(plan)}" for label, (plan, _) in labelled.items())])
 
 
-def plan(args: Sequence[str], *, as_json: bool) -> None:
-    print(_plan(_unrun(args), as_json))
+def plan(args: Sequence[str], *, as_json: bool, system: str | None, num_csx: int | None, html: Path | None) -> None:
+    if system is not None and system.upper() not in SYSTEMS:
+        raise UsageError(f"--system: there is no system {system!r}. Use {' or '.join(SYSTEMS)}.")
+    if num_csx is not None and not 1 <= num_csx <= MOST_SYSTEMS:
+        raise UsageError(f"--num_csx: a cluster has from 1 to {MOST_SYSTEMS} systems, not {num_csx}.")
+    print(_plan(_unrun(args), as_json, system and system.upper(), num_csx, html))
+
+
+def _check_output(option: str, path: Path, recipe: Recipe) -> None:
+    if path.is_dir():
+        raise UsageError(f"{option}: {path} is a folder. Name a file.")
+    if path.exists() and any(os.path.exists(each) and path.samefile(each) for each in recipe.files):
+        raise UsageError(f"{option}: {path} is the recipe itself. Choose another name.")
 
 
 def check(args: Sequence[str]) -> None:
@@ -139,7 +167,6 @@ def convert(args: Sequence[str], output: Path | None) -> None:
     if output is None:
         print(text, end="")
         return
-    if output.exists() and any(os.path.exists(each) and output.samefile(each) for each in recipe.files):
-        raise UsageError(f"-o: {output} is the file being converted. Choose another name.")
+    _check_output("-o", output, recipe)
     with atomic_write(output) as file:
         file.write(text.encode())

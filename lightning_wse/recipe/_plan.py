@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lightning_wse.recipe._check import Outline
-from lightning_wse.streaming._footprint import state_bytes
+from lightning_wse.streaming._footprint import Footprint, state_bytes
 from lightning_wse.streaming._sizes import format_size
 from lightning_wse.streaming._tensors import tensors_in
 
@@ -35,7 +35,7 @@ def plan_of(outline: Outline) -> dict[str, Any]:
         ]
     parts = {
         "weights": sum(converted(storage.nbytes(), each) for storage, each in storages.items()),
-        "gradients": _ranks_on_node(outline) * sum(converted(each.nbytes, each) for each in trainable.values()),
+        "gradients": ranks_on_node(outline) * sum(converted(each.nbytes, each) for each in trainable.values()),
         "optimizer_state": sum(converted(*pair) for pair in states),
     }
     return {
@@ -48,12 +48,16 @@ def plan_of(outline: Outline) -> dict[str, Any]:
     }
 
 
+def footprint_of(plan: dict[str, Any]) -> Footprint:
+    return Footprint(plan["parameters"], **plan["memoryx_parts"])
+
+
 def _made(state: Any) -> int:
     """What an optimizer's constructor has made for one parameter."""
     return sum(each.nbytes for each in tensors_in(state) if each.dim())
 
 
-def _ranks_on_node(outline: Outline) -> int:
+def ranks_on_node(outline: Outline) -> int:
     trainer = outline.phase.builder.config.trainer
     if isinstance(trainer.devices, list):
         return len(trainer.devices)

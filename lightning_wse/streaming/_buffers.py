@@ -47,7 +47,7 @@ class Buffers:
         if not (_can_write(func) and any(_is_large(tensor) for tensor in tensors) and all(map(_is_usual, tensors))):
             return func(*args, **kwargs)
         # The first call with these shapes shows what the result looks like.
-        key = func, _describe(args), _describe(tuple(kwargs.items()))
+        key = func, describe(args), describe(tuple(kwargs.items()))
         if key not in self._layouts:
             if len(self._layouts) > _MOST_LAYOUTS:
                 self._layouts.clear()
@@ -124,10 +124,10 @@ def _is_usual(tensor: Tensor) -> bool:
     return tensor.is_cpu and is_plain(tensor)
 
 
-def _describe(values: Any) -> tuple[Any, ...]:
+def describe(values: Any) -> tuple[Any, ...]:
     """Everything about the arguments that can bear on the result's layout."""
     if isinstance(values, Tensor):
         return values.dtype, values.shape, values.stride()
     if isinstance(values, (list, tuple)):
-        return tuple(map(_describe, values))
+        return tuple(map(describe, values))
     return (float, torch.get_default_dtype()) if isinstance(values, float) else (type(values), values)

@@ -47,6 +47,10 @@ _WORKING_SET = 192 * MIB
 Result = TypeVar("Result")
 
 
+def default_budget(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else _CPU_BUDGET
+
+
 class Engine:
     """A CPU computes on MemoryX's own tensors, and the pager bounds how much of the disk tier is in memory.
 
@@ -67,7 +71,7 @@ class Engine:
             raise MemoryXError(f"MemoryX relies on Linux's memory mapping, and this is {sys.platform!r}. Run on Linux.")
         self.device = device
         self.copies = copy or device.type != "cpu"
-        self.budget = budget or (torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else _CPU_BUDGET)
+        self.budget = budget or default_budget(device)
         self._tier = tier
         self._ranks_on_node = ranks_on_node
         # A CPU that computes in place can keep to a budget only by leaving the rest on disk.

@@ -28,6 +28,10 @@ class Placement:
     available: int
 
 
+def prefers_host(needed: int, memory: int, host_cap: int | None) -> bool:
+    return needed <= memory * _AUTO_HOST_SHARE and (host_cap is None or needed <= host_cap)
+
+
 def place(
     store: Store, tier: Tier, parameters: Sequence[Tensor], own: Footprint, host_cap: int | None, node: Group
 ) -> Placement:
@@ -38,7 +42,7 @@ def place(
     needed = Footprint.of_node(node.gather(own))
     held = sum(node.gather((0 if store.on_disk else store.used) + _on_heap(parameters)))
     memory = min(node.gather(_machine.available_memory())) + held
-    fits = needed.total <= memory * _AUTO_HOST_SHARE and (host_cap is None or needed.total <= host_cap)
+    fits = prefers_host(needed.total, memory, host_cap)
     needs = f"this run needs {needed}" + (f" for the {node.size} ranks of this node" if node.size > 1 else "")
     if tier == "host" or (tier == "auto" and fits and not any(node.gather(store.on_disk))):
         if needed.total > memory:

@@ -12,7 +12,7 @@ from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._ops import OpOverload
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
 __all__ = ["OpOverload", "TorchDispatchMode", "tree_map_only"]
@@ -42,6 +42,19 @@ class unobserved:
 
 def without_function_modes() -> contextlib.AbstractContextManager[Any]:
     return torch._C.DisableTorchFunction()
+
+
+@contextlib.contextmanager
+def without_modes() -> Iterator[None]:
+    """Around work that is no part of the run. Unlike in ``unobserved``, it may enter modes of its own."""
+    plain_backward = _replace(torch.autograd, "_engine_run_backward", torch.autograd.graph._engine_run_backward)
+    with _disable_current_modes(), without_function_modes(), plain_backward:
+        yield
+
+
+def before_compilation(module: torch.nn.Module) -> torch.nn.Module:
+    original: torch.nn.Module = module._modules.get("_orig_mod") or module
+    return original
 
 
 def is_entered(mode: TorchFunctionMode) -> bool:

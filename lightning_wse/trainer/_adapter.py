@@ -76,7 +76,7 @@ class Adapter(pl.LightningModule):
         self._training.start_batch(batch)
 
     def training_step(self, batch: Any) -> Outputs:
-        self._outputs = self._owner.training_step(batch)
+        self._outputs = self._owner._in_parts(self._owner.training_step, batch, "fit")
         steering.set_global_step(self.trainer, self._owner.global_step)
         return self._outputs
 

@@ -12,6 +12,7 @@ from typing import Any, Literal
 import lightning.pytorch as pl
 import torch
 
+from lightning_wse.plugin._accelerator import WSEAccelerator
 from lightning_wse.plugin._options import check_choice, check_counts
 from lightning_wse.plugin._strategy import WSEStrategy
 
@@ -29,7 +30,7 @@ _live: "weakref.WeakSet[Backend]" = weakref.WeakSet()
 
 @dataclasses.dataclass(frozen=True)
 class ClusterConfig:
-    """A Cerebras cluster. `num_csx` caps the number of GPUs that train as replicas; the rest has no effect here."""
+    """A Cerebras cluster. `num_csx` is for projections, and caps the GPUs that train. The rest has no effect here."""
 
     num_csx: int = 1
     max_wgt_servers: int | None = None
@@ -87,7 +88,11 @@ class Settings:
         options = {"process_group_backend": self.dist_backend} if self.dist_backend else {}
         if self.backend_type == "CSX":
             section["strategy"] = {"class_path": "lightning_wse.WSEStrategy", "init_args": self._memoryx | options}
-            section["accelerator"] = "wse"
+            systems = {
+                "class_path": "lightning_wse.WSEAccelerator",
+                "init_args": {"num_csx": self.cluster_config.num_csx},
+            }
+            section["accelerator"] = systems if self.cluster_config.num_csx > 1 else "wse"
             section["devices"] = max(min(self.cluster_config.num_csx, torch.cuda.device_count()), 1)
         elif self.backend_type == "GPU":
             section["accelerator"] = "cuda"
@@ -102,8 +107,7 @@ class Settings:
         """The settings that were given and have no effect."""
         cluster = dataclasses.asdict(self.cluster_config)
         found = [f"cluster_config.{name}" for name, value in cluster.items() if value is not None and name != "num_csx"]
-        if cluster["num_csx"] > self.lightning()["devices"] if self.backend_type == "CSX" else cluster["num_csx"] > 1:
-            found.append("cluster_config.num_csx (beyond the number of replicas here)")
+        found += ["cluster_config.num_csx"] * (cluster["num_csx"] > 1 and self.backend_type != "CSX")
         found += [name for name in ("compile_dir", "main_process_id", "init_method") if getattr(self, name)]
         if self.enable_distributed and self.backend_type != "GPU":
             found.append("enable_distributed")
@@ -136,6 +140,8 @@ class Backend:
         if isinstance(spec := section["strategy"], dict):
             kind = WSEStrategy if self.is_csx else pl.strategies.DDPStrategy
             section["strategy"] = kind(**spec.get("init_args", {}), **spec.get("dict_kwargs", {}))
+        if isinstance(spec := section["accelerator"], dict):
+            section["accelerator"] = WSEAccelerator(**spec["init_args"])
         with _without_banner():
             trainer = pl.Trainer(**section)
         if isinstance(trainer.strategy, WSEStrategy):

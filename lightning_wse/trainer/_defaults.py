@@ -5,14 +5,23 @@ from functools import partial
 from typing import Any
 
 from lightning_wse import callbacks, loggers
+from lightning_wse.callbacks._performance import Performance
+
+
+def _unasked(kind: type[Performance]) -> Performance:
+    callback = kind()
+    callback._is_default = True
+    return callback
+
 
 CALLBACKS: dict[type, Callable[[], Any]] = {
     callbacks.CheckLoss: callbacks.CheckLoss,
     callbacks.ComputeNorm: callbacks.ComputeNorm,
     callbacks.LogOptimizerParamGroup: partial(callbacks.LogOptimizerParamGroup, "lr"),
     callbacks.ModelEvalMetrics: callbacks.ModelEvalMetrics,
-    callbacks.RateProfiler: callbacks.RateProfiler,
-    callbacks.SavePerformanceData: callbacks.SavePerformanceData,
+    callbacks.RateProfiler: partial(_unasked, callbacks.RateProfiler),
+    callbacks.FlopUtilization: partial(_unasked, callbacks.FlopUtilization),
+    callbacks.SavePerformanceData: partial(_unasked, callbacks.SavePerformanceData),
     callbacks.ModelZooParamsMetadata: callbacks.ModelZooParamsMetadata,
     callbacks.DumpAvailableTensorNames: callbacks.DumpAvailableTensorNames,
 }

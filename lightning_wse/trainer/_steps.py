@@ -14,11 +14,15 @@ from torch.optim import Optimizer
 from lightning_wse import _summaries
 from lightning_wse.callbacks._base import Outputs
 from lightning_wse.callbacks._loops import GradientAccumulation
+from lightning_wse.callbacks._micro_batches import MicroBatches
 from lightning_wse.callbacks._outputs import as_outputs
+from lightning_wse.callbacks._parts import detached, joined, split
 from lightning_wse.callbacks._precision import Precision
 from lightning_wse.callbacks._view import TrainerView, scalars_of
+from lightning_wse.models._loss import NUM_TOKENS
 from lightning_wse.models._zoo_models import DecoderModel
 from lightning_wse.plugin._lightning.hooks import call_hook
+from lightning_wse.plugin._patching import swapped
 from lightning_wse.plugin._strategy import WSEStrategy
 
 
@@ -46,6 +50,9 @@ class Steps(TrainerView):
         self._running: pl.Trainer | None = None
         self._batch: Batch | None = None
         self._schedulers_advance = True
+        self._micro_batches = {command: MicroBatches(command) for command in ("fit", "validate")}
+        # Of the micro-batch in hand: its share of the loss, and whether others follow.
+        self._share, self._parts_follow = 1.0, False
 
     @property
     def precision(self) -> Precision:
@@ -67,7 +74,7 @@ class Steps(TrainerView):
     @property
     def should_run_optimizer_step(self) -> bool:
         """False while gradients are still accumulating."""
-        return self._grad_accum.should_run_optimizer_step
+        return self._grad_accum.should_run_optimizer_step and not self._parts_follow
 
     @property
     def is_log_step(self) -> bool:
@@ -103,6 +110,20 @@ class Steps(TrainerView):
             for name, value in scalars_of(values).items():
                 self._running.callback_metrics["/".join([*self._scopes, name])] = torch.tensor(value)
 
+    def _in_parts(self, step: Callable[[Any], Outputs], batch: Any, command: str) -> Outputs:
+        """To the hooks, and to a subclass's step, micro-batches are like the batches of an accumulation."""
+        with self._micro_batches[command].sized(self, batch, by_default=True) as size:
+            if size is None:
+                return step(batch)
+            whole = self._whole_batch_arguments(batch)
+            parts = split(self.model, {**batch, NUM_TOKENS: whole["num_tokens"]} if whole else batch, size)
+            quiet, outputs = self._batch and dataclasses.replace(self._batch, logs=False), []
+            for part in parts:
+                follow = part is not parts[-1]
+                with swapped(self, _share=part.share, _parts_follow=follow, _batch=quiet if follow else self._batch):
+                    outputs.append(detached(step(part.batch)))
+            return joined(outputs, parts)
+
     def training_step(self, batch: Any) -> Outputs:
         """One batch: forward and backward and, unless gradients are still accumulating, the update."""
         if self._batch is None:
@@ -135,6 +156,8 @@ class Steps(TrainerView):
         """A mean of the ranks' means would not be the mean over the batch's tokens."""
         if self._running is None or self._running.world_size == 1 or not isinstance(self.model, DecoderModel):
             return {}
+        if NUM_TOKENS in batch:
+            return {}
         return {"num_tokens": self._running.strategy.reduce(batch["attention_mask"].sum().float())}
 
     def backward(self, outputs: Outputs) -> None:
@@ -143,6 +166,7 @@ class Steps(TrainerView):
             raise ValueError(f"The model must return a scalar loss, alone or under 'loss'. It gave {list(outputs)}.")
         batches, scaler = self._grad_accum.grad_accum_steps, self._precision.scaler
         loss = outputs["loss"] if batches == 1 else outputs["loss"] / batches
+        loss = loss if self._share == 1 else loss * self._share
         loss = loss if scaler is None else scaler.scale(loss)
         if self._running is None:
             self._differentiate(loss)

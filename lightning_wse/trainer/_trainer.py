@@ -7,28 +7,34 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import EllipsisType
-from typing import Any
+from typing import Any, cast
 
 import lightning.pytorch as pl
 import torch
+from lightning.fabric.utilities.data import sized_len
 from torch.nn import Module
 from torch.optim import Optimizer
 
 from lightning_wse._lock import holding
 from lightning_wse.callbacks import Callback, _globals
 from lightning_wse.callbacks._checkpoint import Checkpoint
+from lightning_wse.callbacks._jobs import job_of
 from lightning_wse.callbacks._logging import Logging
 from lightning_wse.callbacks._loops import GradientAccumulation, LoopCallback, TrainingLoop, ValidationLoop
 from lightning_wse.callbacks._precision import Precision
+from lightning_wse.callbacks._workloads import workload_of
 from lightning_wse.loggers import Logger
 from lightning_wse.optim._build import build_schedulers
 from lightning_wse.plugin._strategy import WSEStrategy
 from lightning_wse.trainer import _backend, _defaults
 from lightning_wse.trainer._adapter import Adapter, Validating
+from lightning_wse.trainer._data import opened
 from lightning_wse.trainer._fit import Fit
 from lightning_wse.trainer._folders import Folders
 from lightning_wse.trainer._state import Saving
 from lightning_wse.trainer._validation import Source, Validation, matching
+from lightning_wse.wafer._projection import project
+from lightning_wse.wafer._report import as_text
 
 _alive: "weakref.WeakSet[Trainer]" = weakref.WeakSet()
 
@@ -200,9 +206,28 @@ class Trainer(Saving):
         def load() -> None:
             self._load(self._autoloaded() if ckpt_path is ... else ckpt_path)
 
+        if self.backend._settings.compile_only:
+            self._log_projection(train_dataloader)
         fit = Fit(self, train_dataloader, _loaders(val_dataloader), load)
         with holding(self.model_dir) if self._is_global_zero else contextlib.nullcontext():
             self._run("fit", Adapter(self, fit))
+
+    def _log_projection(self, loader: Any) -> None:
+        loop, opened_loader = cast(TrainingLoop, self._loop), opened(loader)
+        workload = workload_of(self.model, next(iter(opened_loader)))
+        job = job_of(
+            self.model,
+            workload,
+            self.all_callbacks,
+            "fit",
+            system="CS-3",
+            systems=self.backend.cluster_config.num_csx,
+            batch_size=workload.samples * loop.grad_accum_steps,
+            densities={},
+        )
+        projection = project(job, loop._steps(self.global_step, sized_len(opened_loader)))
+        with self._folders.logging(self._logging.log_level):
+            self.logger.info(as_text({"projection": projection}))
 
     def _check_fit(self) -> None:
         self._required_optimizer()

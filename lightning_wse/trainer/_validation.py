@@ -64,7 +64,7 @@ class Validation:
         trainer, hook = self._trainer, self._loop.hook
         assert trainer._batch is not None
         trainer.call(f"on_{hook}_batch_start", trainer.model, batch, self._index)
-        outputs = trainer.validation_step(batch)
+        outputs = trainer._in_parts(trainer.validation_step, batch, "validate")
         trainer._batch.loss = trainer._loss_of_all_ranks(outputs)
         trainer.call(f"on_{hook}_batch_end", trainer.model, outputs, batch, self._index)
         return outputs

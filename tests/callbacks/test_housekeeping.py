@@ -68,7 +68,7 @@ def test_rates_leave_out_validation(tmp_path, monkeypatch):
     fit(tmp_path, profiler, C.SavePerformanceData(), module=module, val=rows(1), val_check_interval=2)
     assert (profiler.total_count, profiler.elapsed_seconds, profiler.rate, profiler.global_rate) == (8, 4, 2, 2)
     figures = {"total_samples": 8, "total_time": 4, "rate": 2, "global_rate": 2, "samples_per_sec": 2}
-    assert json.loads((tmp_path / "performance.json").read_text()) == {**figures, "flops_utilization": None}
+    assert json.loads((tmp_path / "performance.json").read_text()).items() >= figures.items()
 
 
 def saving(folder, *callbacks, save_last=None, **options):
@@ -162,8 +162,10 @@ def test_flags_survive_a_saved_config(section):
 
 def test_a_plain_trainer_names_the_settings_without_effect(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("lightning.pytorch.wse"), "handlers", [caplog.handler])
-    fit(tmp_path, C.ScopedValidateFlags(csx={"performance": {"micro_batch_size": None}}), C.DebugArgsPath("a"))
-    expected = f"These settings have no effect here: ScopedValidateFlags {SIZE}; DebugArgsPath debug_args_path."
+    fit(tmp_path, C.ScopedValidateFlags(csx={"debug": {"drop_data": True}}), C.DebugArgsPath("a"))
+    expected = (
+        "These settings have no effect here: ScopedValidateFlags csx.debug.drop_data; DebugArgsPath debug_args_path."
+    )
     assert expected in caplog.messages
 
 

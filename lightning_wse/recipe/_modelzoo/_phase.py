@@ -30,7 +30,7 @@ _MACHINERY = {
     "logging": callbacks.Logging,
 }
 _INIT = ("device", "backend", "model_dir", "model", "seed", "optimizer", "schedulers", "sparsity", *_MACHINERY)
-_WITHOUT_EFFECT = ("floputilization", "logsparsity")
+_WITHOUT_EFFECT = ("logsparsity",)
 
 
 class Phase:

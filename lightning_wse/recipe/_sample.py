@@ -1,0 +1,89 @@
+"""A batch like those of a phase, and the number of its steps, found with as little of the data as will do."""
+
+import contextlib
+import math
+import warnings
+from typing import Any, NamedTuple
+
+import torch
+from lightning.fabric.utilities.data import sized_len
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
+from lightning_wse.callbacks._workloads import Uncountable
+from lightning_wse.data import GptHDF5MapDataProcessor, HDF5DataModule
+from lightning_wse.loggers._rates import samples_in
+from lightning_wse.models._shape import longest_sequence
+from lightning_wse.recipe._check import LOADERS, Outline
+
+
+class Sample(NamedTuple):
+    # That of one rank.
+    batch: Any
+    # Over all ranks.
+    batch_size: int
+    batches_in_epoch: int | None
+
+
+def sample_of(outline: Outline, ranks: int) -> Sample:
+    split = LOADERS[outline.phase.command if outline.phase.command in LOADERS else "validate"]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The real loaders repeat them.
+        if isinstance(outline.data, HDF5DataModule):
+            if not (given := outline.data._processors[split]):
+                raise Uncountable(f"it has no {split} data")
+            return _of_tokens(outline, given[0] if isinstance(given, list) else given, ranks)
+        try:
+            loader = _own_loader(outline, f"{split}_dataloader")
+            batch = next(iter(loader))
+        except Exception as error:
+            raise Uncountable(f"its data gives no batch yet ({error!r:.200})") from error
+    length = sized_len(loader)
+    return Sample(batch, samples_in(batch) * ranks, length and math.ceil(length / ranks))
+
+
+def _of_tokens(outline: Outline, processor: GptHDF5MapDataProcessor, ranks: int) -> Sample:
+    length, batches = processor._planned_length(), None
+    with contextlib.suppress(OSError, ValueError):
+        if processor._opens_quickly:
+            loader = processor.create_dataloader()
+            if not isinstance(first := loader._dataset[[0]], Exception):
+                length, batches = first["input_ids"].shape[-1], len(loader)
+    length = getattr(outline.data, "_length", None) or length or longest_sequence(outline.model)
+    if length is None:
+        raise Uncountable("neither the data nor the model gives a length. Set max_sequence_length")
+    tokens = torch.empty(math.ceil(processor._batch_size / ranks), length, dtype=torch.long, device="meta")
+    return Sample(dict.fromkeys(("input_ids", "attention_mask", "labels"), tokens), processor._batch_size, batches)
+
+
+def _own_loader(outline: Outline, hook: str) -> Any:
+    """`prepare_data` is left out, since it may download."""
+    data = outline.data or outline.phase.builder.build_data()
+    source: Any = data if data is not None and is_overridden(hook, data) else outline.model
+    source.trainer = outline.trainer
+    source.setup(outline.phase.command)
+    loader = getattr(source, hook)()
+    return loader[0] if isinstance(loader, list) and hasattr(loader[0], "dataset") else loader
+
+
+def accumulation_of(outline: Outline) -> int:
+    if outline.phase.command != "fit":
+        return 1
+    owner = getattr(outline.model, "_owner", None)
+    return int(owner.grad_accum.grad_accum_steps if owner else outline.trainer.accumulate_grad_batches)
+
+
+def steps_of(outline: Outline, batches: int | None, first: int) -> int | None:
+    """Of a phase that starts at the global step ``first``. None if that takes the length of data that is not here."""
+    trainer, command, owner = outline.trainer, outline.phase.command, getattr(outline.model, "_owner", None)
+    if owner is not None:
+        if command != "fit":
+            return owner.loop.eval_steps or batches
+        return None if owner.loop.num_epochs and not batches else owner.loop._steps(first, batches)
+    limit = getattr(trainer, f"limit_{LOADERS[command]}_batches")
+    batches = min(limit, batches or limit) if isinstance(limit, int) else batches and int(limit * batches)
+    if command != "fit":
+        return batches
+    limits = [max(trainer.max_steps - first, 0)] * (trainer.max_steps >= 0)
+    if batches and (trainer.max_epochs or -1) > 0:
+        limits.append((trainer.max_epochs or 0) * math.ceil(batches / trainer.accumulate_grad_batches))
+    return min(limits, default=None)

@@ -1,0 +1,116 @@
+"""Whether a job fits on this machine, and how long its step would take here."""
+
+import dataclasses
+import functools
+import math
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from lightning_wse.streaming import _machine
+from lightning_wse.streaming._footprint import Footprint
+from lightning_wse.streaming._placement import prefers_host
+from lightning_wse.streaming._sizes import MIB
+from lightning_wse.wafer import _probe
+from lightning_wse.wafer._workload import Workload
+
+_CPU = torch.device("cpu")
+# Python's and the dispatcher's part of each operation, and what the engine adds where it watches them.
+_OPERATION_SECONDS, _WATCHING_SECONDS = 5e-6, 60e-6
+# The disk tier's reused buffers and the heap's slack.
+_SPARE = 320 * MIB
+# glibc keeps about this many bytes for each byte of activations and gradients that a step allocates.
+_FRAGMENTATION = 1.3
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    device: torch.device
+    # Of the products.
+    dtype: torch.dtype
+    # `memoryx`, or None where the strategy does not stream.
+    tier: str | None
+    folder: Path | None
+    budget: int
+    # A budget that was given for a CPU.
+    host_cap: int | None
+    ranks: int
+
+
+@functools.cache
+def _imports() -> int:
+    """A run loads what this process has. It is read once, before any probe adds to it."""
+    return int(psutil.Process().memory_info().rss)
+
+
+def tier_of(setup: Setup, state: Footprint) -> str | None:
+    if setup.tier != "auto":
+        return setup.tier
+    return "host" if prefers_host(state.total, _machine.available_memory(), setup.host_cap) else "disk"
+
+
+def estimate(setup: Setup, state: Footprint, workload: Workload | None, samples: int, size: int) -> dict[str, Any]:
+    """For a step of ``samples`` on each rank, in passes of ``size``."""
+    tier, memory, on_cpu = tier_of(setup, state), _machine.available_memory(), setup.device.type == "cpu"
+    saved = working = 0
+    if workload is not None:
+        saved, working = (each * size // workload.samples for each in (workload.saved_bytes, workload.working_bytes))
+    folder = setup.folder or _machine.default_folder()
+    folder = next(each for each in (folder, *folder.parents) if each.is_dir())
+    if tier == "disk":
+        needed, available = state.total + setup.ranks * saved, _machine.available_disk(folder)
+        own = min(setup.budget if on_cpu else 128 * MIB, state.total + saved) + min(_SPARE, state.total + saved)
+        peak = setup.ranks * (_imports() + own + working * on_cpu)
+    elif tier == "host" or on_cpu:
+        transient = _FRAGMENTATION * (saved + working + state.gradients / setup.ranks) if on_cpu else saved
+        needed, available = state.total + setup.ranks * (saved + working * on_cpu), memory
+        peak = state.total + setup.ranks * (_imports() + round(transient))
+    else:
+        needed, available = state.total // setup.ranks + saved + working, torch.cuda.mem_get_info(setup.device)[0]
+        peak = setup.ranks * _imports() + state.weights
+    fits = needed <= available and peak - _imports() <= memory
+    if setup.tier == "auto" and tier == "disk":  # It builds the weights in memory, until they pass half of it.
+        peak = max(peak, _imports() + min(state.weights, setup.host_cap or memory // 2))
+    seconds = None
+    if workload is not None:
+        passes = math.ceil(samples / size)
+        seconds = _computing(setup, tier, state, workload, samples, passes)
+        # The kernel's file cache hides the disk for as long as everything fits in it.
+        if tier == "disk" and needed > memory and available > 1024 * MIB:
+            traffic = 2 * (state.total + passes * (state.weights + saved))
+            seconds = max(seconds, traffic / _probe.disk_bytes(folder))
+    return {
+        "device": setup.device.type,
+        "tier": tier,
+        "fits": fits,
+        "needed_bytes": needed,
+        "available_bytes": available,
+        "micro_batch_size": workload and size,
+        "peak_rss_bytes": peak,
+        "step_seconds": seconds,
+    }
+
+
+def _computing(
+    setup: Setup, tier: str | None, state: Footprint, workload: Workload, samples: int, passes: int
+) -> float:
+    device, attention = setup.device, workload.fused_attention_flops
+    on_cpu = device.type == "cpu"
+    length = min(2 ** round(math.log2(max(workload.length or 256, 64))), 1024)
+    bandwidth = _probe.moved_bytes(device)
+    seconds = (workload.flops - attention) / _probe.product_flops(device, setup.dtype, 1.0)
+    seconds += attention and attention / _probe.attention_flops(device, setup.dtype, length)
+    seconds = (seconds + workload.moved_bytes / bandwidth) * samples / workload.samples
+    # Each pass reads the weights twice, and its gradients are written and then moved.
+    seconds += passes * 2 * (state.weights + state.gradients / setup.ranks) / bandwidth
+    streams = tier == "disk" or (tier is not None and not on_cpu)
+    seconds += passes * workload.operations * (_OPERATION_SECONDS + _WATCHING_SECONDS * streams)
+    if streams and on_cpu:
+        seconds += 4 * workload.saved_bytes * samples / workload.samples / bandwidth
+    elif streams:
+        seconds = max(seconds, passes * 2 * state.weights / _probe.link_bytes(device))
+    updated = state.total - state.weights + state.gradients / setup.ranks
+    # Ranks on a CPU share its cores.
+    return seconds * (setup.ranks if on_cpu else 1) + updated / _probe.updated_bytes(_CPU if tier else device)
