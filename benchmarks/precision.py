@@ -44,6 +44,7 @@ def train(run: str, steps: int, options: argparse.Namespace) -> tuple[float, flo
         norm_type="rmsnorm",
         nonlinearity="swiglu",
         dropout_rate=0.0,
+        attention_dropout_rate=0.0,
         optimizer=lambda parameters: torch.optim.AdamW(parameters, lr=1.5e-3, betas=(0.9, 0.95)),
         lr_scheduler=lambda optimizer: torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, steps),
     )

@@ -43,6 +43,17 @@ class Llama(L.LightningModule):
         return torch.optim.AdamW(self.parameters(), lr=1e-4)
 
 
+class Planned(Llama):
+    """With its data, for `lightning-wse plan`."""
+
+    def __init__(self, layers: int, hidden: int, batch: int) -> None:
+        super().__init__(layers, hidden)
+        self.batch = batch
+
+    def train_dataloader(self) -> DataLoader:
+        return DataLoader(torch.randint(VOCABULARY, (self.batch, LENGTH)), batch_size=self.batch)
+
+
 class Clock(L.Callback):
     """Times from the end of one step to the end of the next, so that nothing between steps is left out."""
 

@@ -22,7 +22,8 @@ class FlopUtilization(Performance):
         self.flops_utilization = figures["flops_utilization"]
         if self.flops_utilization is None:
             return
-        trainer.log_metrics(**{name: value for name, value in figures.items() if isinstance(value, float)})
+        if not self._is_default:  # The default tags are Model Zoo's.
+            trainer.log_metrics(**{name: value for name, value in figures.items() if isinstance(value, float)})
         line = (
             f"Measured here: {figures['flops_per_sec'] / 1e9:,.1f} GFLOP/s, {self.flops_utilization:.0%} of the device."
         )

@@ -1,7 +1,6 @@
 """Autocasting, loss scaling and gradient clipping."""
 
 import contextlib
-from collections.abc import Iterator
 from typing import Any, Literal
 
 import torch
@@ -12,7 +11,7 @@ from lightning_wse.plugin._options import check_choice, check_counts, check_posi
 from lightning_wse.wafer._formats import FORMATS
 from lightning_wse.wafer._levels import Levels
 from lightning_wse.wafer._loss_scaler import LossScaler
-from lightning_wse.wafer._products import Rounding, Widening, is_slow
+from lightning_wse.wafer._products import Rounding, is_slow, widening
 
 
 class Precision(Machinery):
@@ -98,7 +97,7 @@ class MixedPrecision(Precision):
         self._device = device
         lacks_float16 = not streams and device.type == "cpu"
         self._type = "bfloat16" if self.fp16_type == "float16" and lacks_float16 else self.fp16_type
-        self._rounding, self._widening = Rounding(FORMATS[self._type], self._levels), Widening()
+        self._rounding = Rounding(FORMATS[self._type], self._levels)
         # The GPU backend's float16 has torch's rule, as in Model Zoo.
         self._as_a_wafer = streams or self._type == "cbfloat16"
         self.scaler = None
@@ -137,15 +136,10 @@ class MixedPrecision(Precision):
         dtype = self._autocast_type
         return contextlib.nullcontext() if dtype is None else torch.autocast(self._device.type, dtype)
 
-    @contextlib.contextmanager
-    def _products(self, trainer: Any) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            if (dtype := self._autocast_type) is not None and is_slow(self._device, dtype):
-                stack.enter_context(self._widening.computing())
-            elif self.enabled and dtype is None:
-                stack.enter_context(self._rounding.computing())
-                stack.enter_context(self._levels.watching(trainer.model))
-            yield
+    def _products(self, trainer: Any) -> contextlib.AbstractContextManager:
+        if (dtype := self._autocast_type) is not None:
+            return widening() if is_slow(self._device, dtype) else contextlib.nullcontext()
+        return self._rounding.computing(trainer.model) if self.enabled else contextlib.nullcontext()
 
     def clip_gradients(self, trainer: Any) -> None:
         parameters = [each for group in trainer.optimizer.param_groups for each in group["params"]]

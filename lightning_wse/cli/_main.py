@@ -1,6 +1,7 @@
 """Chooses the subcommand, and turns a user's mistake into a message and an exit status."""
 
 import argparse
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -19,6 +20,8 @@ _RECIPE = "RECIPE is a native recipe or a Model Zoo trainer file. Options that `
 
 def main(args: Sequence[str] | None = None) -> int:
     """Run ``lightning-wse`` with ``args`` (by default the process's own) and return its exit status."""
+    if args is None:
+        gc.freeze()  # Collecting among torch's and Lightning's own objects takes a second, at exit too.
     try:
         return _dispatch(list(sys.argv[1:] if args is None else args))
     except Exception as error:

@@ -30,7 +30,10 @@ class ExpertLinear(nn.Module):
         biases = [None] * len(parts) if self.expert_biases is None else self.expert_biases
         # One `unbind`, since the backward of indexing would make a gradient of the full size for each expert.
         # Along the first axis, so that the gradient is made in the weight's own layout.
-        experts = zip(parts, self.expert_weights.transpose(0, 1).unbind(), biases, strict=not parts[0].is_meta)
+        weights, is_counting = self.expert_weights.transpose(0, 1), parts[0].is_meta
+        experts = zip(
+            parts, (weights[: len(parts)] if is_counting else weights).unbind(), biases, strict=not is_counting
+        )
         return [F.linear(tokens, weight, bias) for tokens, weight, bias in experts]
 
 

@@ -9,7 +9,7 @@ from lightning.pytorch.plugins import HalfPrecision, MixedPrecision, Precision
 from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_wse.plugin._patching import mixed
-from lightning_wse.wafer._products import Widening, is_slow
+from lightning_wse.wafer._products import is_slow, widening
 
 
 def precision_for(device: torch.device, plugin: Precision) -> Precision:
@@ -25,15 +25,13 @@ def precision_for(device: torch.device, plugin: Precision) -> Precision:
 
 
 class _Widened(Precision):
-    _widening: Widening
-
     @contextlib.contextmanager
     def forward_context(self) -> Iterator[None]:
-        with super().forward_context(), self._widening.computing():
+        with super().forward_context(), widening():
             yield
 
     def backward(self, *args: Any, **kwargs: Any) -> None:
-        with self._widening.computing():
+        with widening():
             super().backward(*args, **kwargs)
 
 
@@ -43,4 +41,3 @@ def widen_if_slow(device: torch.device, plugin: Precision) -> None:
     kind: Any = type(plugin)
     if kind in (MixedPrecision, HalfPrecision) and is_slow(device, dtype):
         plugin.__class__ = mixed(_Widened, kind)
-        plugin._widening = Widening()  # type: ignore[attr-defined]

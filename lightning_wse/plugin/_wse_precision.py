@@ -86,7 +86,7 @@ class WSEPrecision(MixedPrecision):
 
     @contextlib.contextmanager
     def forward_context(self) -> Iterator[None]:
-        with self._rounding.computing(), self._rounding.levels.watching(self._model):
+        with self._rounding.computing(self._model):
             yield
 
     def backward(self, tensor: Tensor, model: "pl.LightningModule", *args: Any, **kwargs: Any) -> None:  # type: ignore[override]

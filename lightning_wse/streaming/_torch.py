@@ -177,9 +177,20 @@ def arguments(operation: OpOverload) -> list[Any]:
     return list(operation._schema.arguments)
 
 
-def decompose(operation: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Run an operation as the others that autograd would have made of it."""
-    return operation._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+def intercept(operations: list[OpOverload], kernel: Callable[..., Any]) -> object:
+    """Below autograd and every mode, call ``kernel(packet, proceed, *args, **kwargs)`` while the result lives."""
+    library = torch.library.Library("aten", "IMPL")
+    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+
+    @uncompiled
+    def call(operation: OpOverload, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with without_function_modes():
+            proceed = functools.partial(operation.redispatch, keys & below)
+            return kernel(operation.overloadpacket, proceed, *args, **kwargs)
+
+    for operation in operations:
+        library.impl(operation, functools.partial(call, operation), "BackendSelect", with_keyset=True)
+    return library
 
 
 def newest_node() -> int:

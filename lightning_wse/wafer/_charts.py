@@ -8,7 +8,7 @@ from typing import Any
 from lightning_wse.wafer._projection import MOST_SYSTEMS, Job, LayerTime, layer_times, scaling
 from lightning_wse.wafer._report import duration, number
 
-_WIDTH, _LEFT, _RIGHT = 880, 96, 24
+_WIDTH, _LEFT, _RIGHT = 880, 100, 32
 _PLOT = _WIDTH - _LEFT - _RIGHT
 _LANES = ("wafer", "weights in", "gradients out")
 

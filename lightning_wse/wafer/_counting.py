@@ -14,9 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor, UntypedStorage, nn
 
 from lightning_wse.streaming import _operators, _torch
+from lightning_wse.streaming._kernels import PLACES, is_attention
 from lightning_wse.streaming._tensors import Layout, tensors_in
 from lightning_wse.wafer._meta import Valueless
-from lightning_wse.wafer._operands import is_attention, operands_of
 from lightning_wse.wafer._whereabouts import Whereabouts
 from lightning_wse.wafer._workload import Layer, Workload
 
@@ -137,7 +137,7 @@ class _Counter(_torch.TorchDispatchMode):
         inputs, outputs = [*tensors_in(args)], [each for each in tensors_in(result) if each.layout is torch.strided]
         weights = [self._weights.get(each.untyped_storage()) for each in inputs if each.layout is torch.strided]
         node, kind = _torch.running_node(), weights[0] if weights and all(weights) else None
-        if places := operands_of(func):
+        if places := PLACES.get(func.overloadpacket):
             name = self._count_product(func, args, outputs[0], places, layer)
             kind = _GRADIENT if name and node is not None and not any(weights) else kind
         elif inputs:
@@ -172,14 +172,14 @@ class _Counter(_torch.TorchDispatchMode):
         else:
             name = name or self._weight_of_node.get(node, "")
         (layer.forward_flops if node is None else layer.backward_flops)[name] += flops
-        self._workload.fused_attention_flops += flops * is_attention(func)
+        self._workload.fused_attention_flops += flops * is_attention(func.overloadpacket)
         return name
 
 
 def _flops(func: Any, args: Any, result: Tensor, places: tuple[int, ...]) -> int:
     """torch's own counter takes attention's backward for 2.5 forward passes, and the published figures take 2."""
     left, right = args[places[0]], args[places[1]]
-    if is_attention(func):
+    if is_attention(func.overloadpacket):
         query, key = (args[at] for at in places[-3:-1])
         return int(4 * query.numel() * key.shape[-2] * (len(places) - 2))
     if func is aten.convolution.default:

@@ -7,11 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_wse.streaming._tensors import flatten, is_dense
-from lightning_wse.streaming._torch import unobserved
+from lightning_wse.streaming._tensors import is_dense
 
-_EXPONENT_BITS = 0x7F800000
-_PIECE = 2**18  # Elements. A piece stays in a CPU's cache from the first pass over it to the last.
+_EXPONENT_BITS = torch.tensor(0x7F800000, dtype=torch.int32, device="cpu")
+_PIECE = 2**17  # Elements. A piece stays in a CPU's cache from the first pass over it to the last.
 _BLOCK = 32  # Values that share a scale, as in the OCP's microscaling formats.
 
 
@@ -36,23 +35,21 @@ class Format:
         if self.dtype is not None:
             return values.to(self.dtype).float()
         values = values if is_dense(values) else values.contiguous()
-        with unobserved():
-            result = torch.empty_like(values)
-            size = _PIECE if values.is_cpu else values.numel() + 1
-            pieces = flatten(values).view(torch.int32).split(size), flatten(result).view(torch.int32).split(size)
-        for bits, powers in zip(*pieces, strict=True) if values.numel() else ():
-            # Streaming has to see the first read of a weight, and need not be slowed by the rest.
-            torch.bitwise_and(bits, _EXPONENT_BITS, out=powers)
-            with unobserved():
-                self._round_piece(bits.view(torch.float32), powers.view(torch.float32))
+        result, count = torch.empty_like(values), values.numel()
+        size = _PIECE if values.is_cpu else count
+        scratch = values.new_empty(min(size, count))
+        for start in range(0, count, size or 1):
+            shape = (min(size, count - start),)
+            piece = values.as_strided(shape, (1,), int(values.storage_offset()) + start)
+            self._round_piece(piece, scratch.as_strided(shape, (1,)), result.as_strided(shape, (1,), start))
         return result
 
-    def _round_piece(self, values: Tensor, out: Tensor) -> None:
-        """``out`` holds each value's power of two. Adding a large multiple of that pushes the spare bits out."""
+    def _round_piece(self, values: Tensor, powers: Tensor, out: Tensor) -> None:
+        """Adding a large multiple of each value's power of two pushes the spare bits out."""
         top, shift = 2.0**self.bias, 1.5 * 2.0 ** (23 - self.mantissa_bits)
-        may_overflow = not out.is_cpu or out.view(torch.int32).amax().view(torch.float32) >= top
-        out.clamp_(2.0 ** (1 - self.bias), top)
-        torch.sub(values.add(out, alpha=shift), out, alpha=shift, out=out)
+        bits = torch.bitwise_and(values.view(torch.int32), _EXPONENT_BITS, out=powers.view(torch.int32))
+        may_overflow = not out.is_cpu or bits.max().item() >= (127 + self.bias) << 23
+        torch.add(values, powers.clamp_(2.0 ** (1 - self.bias), top), alpha=shift, out=out).sub_(powers, alpha=shift)
         if may_overflow:
             out.mul_(2.0**127 / top).mul_(top / 2.0**127)
 

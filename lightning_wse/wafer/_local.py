@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import psutil
 import torch
 
 from lightning_wse.streaming import _machine
+from lightning_wse.streaming._errors import MemoryXError
 from lightning_wse.streaming._footprint import Footprint
 from lightning_wse.streaming._placement import prefers_host
 from lightning_wse.streaming._sizes import MIB
@@ -20,7 +22,7 @@ _CPU = torch.device("cpu")
 # Python's and the dispatcher's part of each operation, and what the engine adds where it watches them.
 _OPERATION_SECONDS, _WATCHING_SECONDS = 5e-6, 60e-6
 # The disk tier's reused buffers and the heap's slack.
-_SPARE = 320 * MIB
+_SPARE = 256 * MIB
 # glibc keeps about this many bytes for each byte of activations and gradients that a step allocates.
 _FRAGMENTATION = 1.3
 
@@ -74,13 +76,13 @@ def estimate(setup: Setup, state: Footprint, workload: Workload | None, samples:
     if setup.tier == "auto" and tier == "disk":  # It builds the weights in memory, until they pass half of it.
         peak = max(peak, _imports() + min(state.weights, setup.host_cap or memory // 2))
     seconds = None
-    if workload is not None:
+    if workload is not None and not fits:  # It is a matter of scale then, which needs no long probe.
+        seconds = workload.flops * samples / workload.samples / _probe.product_flops(setup.device, setup.dtype)
+    elif workload is not None:
         passes = math.ceil(samples / size)
         seconds = _computing(setup, tier, state, workload, samples, passes)
-        # The kernel's file cache hides the disk for as long as everything fits in it.
-        if tier == "disk" and needed > memory and available > 1024 * MIB:
-            traffic = 2 * (state.total + passes * (state.weights + saved))
-            seconds = max(seconds, traffic / _probe.disk_bytes(folder))
+        if tier == "disk":
+            seconds = _on_disk(seconds, folder, setup.budget, state, passes * saved, passes, is_cached=needed <= memory)
     return {
         "device": setup.device.type,
         "tier": tier,
@@ -107,10 +109,23 @@ def _computing(
     seconds += passes * 2 * (state.weights + state.gradients / setup.ranks) / bandwidth
     streams = tier == "disk" or (tier is not None and not on_cpu)
     seconds += passes * workload.operations * (_OPERATION_SECONDS + _WATCHING_SECONDS * streams)
-    if streams and on_cpu:
-        seconds += 4 * workload.saved_bytes * samples / workload.samples / bandwidth
-    elif streams:
+    if streams and not on_cpu:
         seconds = max(seconds, passes * 2 * state.weights / _probe.link_bytes(device))
     updated = state.total - state.weights + state.gradients / setup.ranks
     # Ranks on a CPU share its cores.
     return seconds * (setup.ranks if on_cpu else 1) + updated / _probe.updated_bytes(_CPU if tier else device)
+
+
+def _on_disk(
+    computing: float, folder: Path, budget: int, state: Footprint, saved: int, passes: int, is_cached: bool
+) -> float:
+    # What is only read is mapped again too, at about half the cost.
+    paged = state.total + 1.5 * saved + passes * (state.weights + state.gradients)
+    try:
+        seconds = computing + paged / _probe.paged_bytes(folder, budget // 2)
+        # The kernel's file cache hides the disk for as long as everything fits in it.
+        traffic = state.total + saved + passes * state.weights
+        return seconds if is_cached else max(seconds, 2 * traffic / _probe.disk_bytes(folder))
+    except (OSError, MemoryXError) as error:
+        warnings.warn(f"The step time leaves out the disk, since {folder} cannot be probed: {error}", stacklevel=2)
+        return computing

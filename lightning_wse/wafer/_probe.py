@@ -1,5 +1,6 @@
 """Times the few kinds of work that a step is made of, on this machine."""
 
+import contextlib
 import functools
 import os
 import statistics
@@ -13,7 +14,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_wse.streaming import _torch
+from lightning_wse.streaming._meter import Meter
+from lightning_wse.streaming._pager import Pager, suits_huge_pages
 from lightning_wse.streaming._sizes import MIB
+from lightning_wse.streaming._store import Store
+from lightning_wse.streaming._tensors import Layout
 
 _BRIEFLY = 0.25
 
@@ -79,6 +84,23 @@ def updated_bytes(device: torch.device) -> float:
 def link_bytes(device: torch.device) -> float:
     source = torch.zeros(16 * MIB, pin_memory=True)
     return source.nbytes / _seconds(lambda: source.to(device), device)
+
+
+@functools.cache
+def paged_bytes(folder: Path, window: int) -> float:
+    """Written to the disk tier by its own pager, and so to the kernel's file cache."""
+    store = Store(folder, suits_huge_pages(window))
+    store.move_to_disk()
+    source = _filled(MIB, device=torch.device("cpu"))
+    homes = [store.empty(Layout.of(source)) for _ in range(32)]
+    with contextlib.closing(Pager(store, min(window, 32 * MIB), Meter())) as pager:
+
+        def work() -> None:
+            for home in homes:
+                pager.copy(home, source)
+
+        seconds = _seconds(work, source.device)
+    return len(homes) * source.nbytes / seconds
 
 
 @functools.cache

@@ -107,7 +107,7 @@ def _layer_time(job: Job, layer: Layer, constants: Constants, trains: bool) -> L
         compute=slowdown * ((forward + backward) / constants.flops_per_second + loss) / job.system.speed,
         link=slowdown * max(bytes_in, bytes_out) / job.system.link_bytes_per_second,
         overhead=slowdown * part * passes * constants.layer_seconds * bool(forward),
-        forward_share=forward / (forward + backward) if forward else part,
+        forward_share=forward / (forward + backward) if forward else 1 / (1 + trains),
     )
 
 

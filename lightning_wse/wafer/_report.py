@@ -53,14 +53,14 @@ def local_title(local: dict[str, Any]) -> str:
 
 
 def local_rows(local: dict[str, Any]) -> Rows:
+    step, least = local["step_seconds"], "at least " * (not local["fits"])
     sizes = (format_size(local[key]) for key in ("needed_bytes", "available_bytes"))
     rows = {
         "tier": _TIERS[local["tier"]],
         "fits": "{}: it needs {}, and {} is available".format("yes" if local["fits"] else "no", *sizes),
-        "peak RSS": format_size(local["peak_rss_bytes"]) + ", without activations" * (not local["step_seconds"]),
-        "step": local["step_seconds"]
-        and f"{duration(local['step_seconds'])}, in micro-batches of {local['micro_batch_size']:,}",
-        "to finish": local.get("seconds_to_finish") and duration(local["seconds_to_finish"]),
+        "peak RSS": format_size(local["peak_rss_bytes"]) + ", without activations" * (not step),
+        "step": step and f"{least}{duration(step)}, in micro-batches of {local['micro_batch_size']:,}",
+        "to finish": local.get("seconds_to_finish") and least + duration(local["seconds_to_finish"]),
     }
     return {name: text for name, text in rows.items() if text}
 

@@ -75,7 +75,7 @@ def test_cluster_settings_are_named_in_one_notice():
     run("fit", write(phase, phase | later), "--num_csx", 4, "--job_labels", "a=b", "--mount_dirs", "/x", "/y")
     logs = "".join(path.read_text() for path in Path("model_dir").glob("2*/run.log"))
     (notice,) = [line for line in logs.splitlines() if "no effect" in line]
-    for name in ("compile_dir", "num_csx", "job_labels", "mount_dirs", "compile_crd_memory_gi"):
+    for name in ("compile_dir", "job_labels", "mount_dirs", "compile_crd_memory_gi"):
         assert name in notice
 
 

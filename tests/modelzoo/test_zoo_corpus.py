@@ -28,6 +28,7 @@ def shrunk(document):
     init["loop"] = {"max_steps": 2, "eval_steps": 1}
     init["logging"] = {"log_steps": 1}
     init["checkpoint"] = {}
+    init["precision"]["initial_loss_scale"] = 2**15  # The first steps would otherwise overflow, as on a wafer.
     for loader in filter(None, (trainer["fit"].get(key) for key in ("train_dataloader", "val_dataloader"))):
         loader |= {"data_dir": "packed" if loader.get("use_vsl") else "train", "batch_size": 2, "num_workers": 0}
         for transform in loader.get("data_transforms") or ():

@@ -35,7 +35,7 @@ def test_cosine_then_constant_is_one_run_with_a_rate_that_changes():
     run("fit", write(CSX | half, CSX | half | second))
     cosine = [0.002 + 0.018 * (1 + math.cos(math.pi * step / 4)) / 2 for step in range(4)]
     assert events()["lr/0"] == [(step, pytest.approx(rate)) for step, rate in enumerate(cosine + [0.005] * 4, 1)]
-    assert values("loss_scale") == [64] * 3 + [128] * 3 + [256] * 2
+    assert values("loss_scale") == [64] * 4 + [128] * 4
     state = saved(8)
     assert state["dataloader"]["samples_streamed"] == 4 * 2
     assert state["optimizer"]["state"][0]["beta1_power"] == pytest.approx(0.9**9)

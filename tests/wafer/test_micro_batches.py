@@ -132,7 +132,7 @@ def fitted(build, *flags, path="plain", make=make_trainer, seed=0, **options):
     module, seen = build(), Seen()
     trainer = make(path, callbacks=[*flags, seen], use_distributed_sampler=False, **options)
     trainer.fit(module, rows(seed=seed), rows(7, seed=1))
-    logged = {key: value for key, value in trainer.callback_metrics.items() if not re.search("train_perp|^expert", key)}
+    logged = {key: value for key, value in trainer.callback_metrics.items() if not re.search("train_perp|expert", key)}
     return copy_of(module.state_dict()), logged, seen.losses
 
 

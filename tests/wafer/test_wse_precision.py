@@ -99,7 +99,7 @@ def test_widened_products_give_what_16_bit_ones_do(name, monkeypatch):
     monkeypatch.setattr(_products, "is_slow", lambda device, dtype: True)
     function, *shapes = PRODUCTS[name]
     inputs = [randn(*shape).bfloat16() for shape in shapes]
-    ours = results(function, *inputs, context=_products.Widening().computing)
+    ours = results(function, *inputs, context=_products.widening)
     torch.testing.assert_close(ours, results(function, *inputs), rtol=0.02, atol=0.02)
 
 
