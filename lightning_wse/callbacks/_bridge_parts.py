@@ -35,10 +35,8 @@ class Parts:
         with self._validation.sized(view, batch) as size:
             if size is None:
                 return step(batch, *rest)
-            outputs = self._in_parts(split(view.model, batch, size), "validation_step", run)
-        if results[-1] is None or isinstance(results[-1], dict):
-            return outputs or None
-        return tuple(outputs.values()) if len(outputs) > 1 else next(iter(outputs.values()))
+            self._in_parts(parts := split(view.model, batch, size), "validation_step", run)
+        return joined(results, parts)
 
     def _in_parts(self, parts: list[Part], step: str, run: RunPart) -> Outputs:
         current, outputs, hooked = self._view.batch, [], []
@@ -52,4 +50,4 @@ class Parts:
                     hooked.append(detached((current and current.outputs) or {}))
         if current is not None:
             current.outputs = joined(hooked, parts)
-        return joined(outputs, parts)
+        return dict(joined(outputs, parts))

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import math
+import operator
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -41,6 +42,8 @@ class MicroBatches:
     def __init__(self, command: str) -> None:
         self._command = command
         self._workloads: dict[Any, Workload | None] = {}
+        # The largest shapes that are known to fit, so that a ragged loader is not counted batch by batch.
+        self._whole: list[Any] = []
         self._search: _Search | None = None
 
     @contextlib.contextmanager
@@ -67,6 +70,8 @@ class MicroBatches:
 
     def _fitting(self, trainer: TrainerView, batch: Any, setting: Any, device: torch.device) -> int:
         key, count = shapes_of(batch), samples_in(batch)
+        if any(_is_within(key, each) for each in self._whole):
+            return count
         is_new = key not in self._workloads
         if is_new:
             try:
@@ -78,9 +83,16 @@ class MicroBatches:
             return count
         engine = streaming_engine(trainer)
         size = largest_fitting(workload, device, None if engine is None else engine.budget, setting)
-        if is_new and len(self._workloads) == 1 and size < count and trainer._is_global_zero:
+        if size == count:
+            self._whole = [key, *(each for each in self._whole if not _is_within(each, key))]
+        elif is_new and len(self._workloads) == 1 and trainer._is_global_zero:
             trainer.logger.info(f"In {self._command}, a batch of {count} runs as micro-batches of {size}, to fit.")
         return size
+
+
+def _is_within(shapes: Any, others: Any) -> bool:
+    sizes, limits = ([size for shape, _ in each for size in shape] for each in (shapes, others))
+    return len(sizes) == len(limits) and all(map(operator.le, sizes, limits))
 
 
 class _Search:

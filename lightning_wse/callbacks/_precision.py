@@ -101,7 +101,7 @@ class MixedPrecision(Precision):
         # The GPU backend's float16 has torch's rule, as in Model Zoo.
         self._as_a_wafer = streams or self._type == "cbfloat16"
         self.scaler = None
-        if self.enabled and self._type != "bfloat16" and self.loss_scaling_factor != 1:
+        if self.enabled and self._type != "bfloat16" and (self._as_a_wafer or self.loss_scaling_factor != 1):
             ours = self._as_a_wafer
             self.scaler = LossScaler(
                 self._type,
@@ -118,6 +118,10 @@ class MixedPrecision(Precision):
             found.append(f"precision.fp16_type={self.fp16_type} (bfloat16 is used)")
         if self.scaler is None and self.loss_scaling_factor != 1:
             found.append("precision.loss_scaling_factor (only float16 and cbfloat16 scale their loss)")
+        if self.scaler is None or self.loss_scaling_factor != "dynamic":
+            names = ["initial_loss_scale", "min_loss_scale", "max_loss_scale"]
+            names += ["steps_per_increase"] * (self.steps_per_increase != 2000)
+            found += [f"precision.{name}" for name in names if getattr(self, name)]
         return found
 
     def _prepare_model(self, model: Any) -> None:

@@ -45,6 +45,13 @@ class Outline:
     optimizers: list[Optimizer] | None
 
     @property
+    def command(self) -> str:
+        """The phase's, except that a Model Zoo file with no training data can only be for validation."""
+        processors = getattr(self.data, "_processors", {"train": True})
+        only_validates = self.phase.keeps_own_checkpoints and not processors["train"]
+        return "validate" if only_validates else self.phase.command
+
+    @property
     def shapes(self) -> dict[str, torch.Size]:
         return shapes_of(self.model.state_dict())
 

@@ -44,7 +44,7 @@ def forecasts(outlines: Sequence[Outline], system: str | None, num_csx: int | No
         first = step * goes_on
         with outline.phase.placing_errors():
             forecast = _forecast(outline, system, num_csx, first)
-        if outline.phase.command == "fit":
+        if outline.command == "fit":
             step = first + ((forecast.plan["projection"] or {}).get("steps") or 0)
         yield forecast
 
@@ -56,7 +56,7 @@ def _forecast(outline: Outline, system: str | None, num_csx: int | None, first_s
         getattr(outline.model, "_owner", None),
     )
     model, callbacks = (owner.model, owner.all_callbacks) if owner else (outline.model, outline.trainer.callbacks)  # type: ignore[attr-defined]
-    command, setup, state = outline.phase.command, _setup_of(outline), footprint_of(plan)
+    command, setup, state = outline.command, _setup_of(outline), footprint_of(plan)
     ranks = setup.ranks * trainer.num_nodes
     try:
         sample = sample_of(outline, ranks)

@@ -16,20 +16,21 @@ _PARTS = ("weights", "gradients", "optimizer_state")
 def plan_of(outline: Outline) -> dict[str, Any]:
     phase, dtype = outline.phase, outline.phase.builder.true_dtype
     parameters = [each for each in outline.model.parameters() if not torch.nn.parameter.is_lazy(each)]
-    trainable = {id(each): each for each in parameters if each.requires_grad and outline.optimizers != []}
+    optimizers = outline.optimizers if outline.command == "fit" else []
+    trainable = {id(each): each for each in parameters if each.requires_grad and optimizers != []}
 
     def converted(nbytes: int, parameter: Tensor) -> int:
         return nbytes * dtype.itemsize // parameter.itemsize if dtype and parameter.is_floating_point() else nbytes
 
     # Meta storages have no addresses, but each is still one object.
     storages = {each.untyped_storage(): each for each in parameters if each.layout is torch.strided}
-    if outline.optimizers is None:
+    if optimizers is None:
         phase.notify("optimizer: it cannot be made without the data, so its state is taken to be AdamW's.")
         states = [(2 * each.nbytes, each) for each in trainable.values()]
     else:
         states = [
             (_made(optimizer.state.get(each)) or (id(each) in trainable and state_bytes(optimizer, group, each)), each)
-            for optimizer in outline.optimizers
+            for optimizer in optimizers
             for group in optimizer.param_groups
             for each in group["params"]
         ]
@@ -40,7 +41,7 @@ def plan_of(outline: Outline) -> dict[str, Any]:
     }
     return {
         "name": phase.own.get("name"),
-        "command": phase.command,
+        "command": outline.command,
         "parameters": sum(each.numel() for each in parameters),
         "trainable_parameters": sum(each.numel() for each in trainable.values()),
         "memoryx_bytes": sum(parts.values()),

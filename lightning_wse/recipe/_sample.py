@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from lightning.fabric.utilities.data import sized_len
+from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lightning_wse.callbacks._workloads import Uncountable
@@ -25,7 +26,7 @@ class Sample(NamedTuple):
 
 
 def sample_of(outline: Outline, ranks: int) -> Sample:
-    split = LOADERS[outline.phase.command if outline.phase.command in LOADERS else "validate"]
+    split = LOADERS[outline.command]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The real loaders repeat them.
         if isinstance(outline.data, HDF5DataModule):
@@ -33,11 +34,9 @@ def sample_of(outline: Outline, ranks: int) -> Sample:
                 raise Uncountable(f"it has no {split} data")
             return _of_tokens(outline, given[0] if isinstance(given, list) else given, ranks)
         try:
-            loader = _own_loader(outline, f"{split}_dataloader")
-            batch = next(iter(loader))
+            batch, length = _own_batch(outline, f"{split}_dataloader")
         except Exception as error:
             raise Uncountable(f"its data gives no batch yet ({error!r:.200})") from error
-    length = sized_len(loader)
     return Sample(batch, samples_in(batch) * ranks, length and math.ceil(length / ranks))
 
 
@@ -55,18 +54,26 @@ def _of_tokens(outline: Outline, processor: GptHDF5MapDataProcessor, ranks: int)
     return Sample(dict.fromkeys(("input_ids", "attention_mask", "labels"), tokens), processor._batch_size, batches)
 
 
-def _own_loader(outline: Outline, hook: str) -> Any:
-    """`prepare_data` is left out, since it may download."""
-    data = outline.data or outline.phase.builder.build_data()
-    source: Any = data if data is not None and is_overridden(hook, data) else outline.model
-    source.trainer = outline.trainer
-    source.setup(outline.phase.command)
-    loader = getattr(source, hook)()
-    return loader[0] if isinstance(loader, list) and hasattr(loader[0], "dataset") else loader
+def _own_batch(outline: Outline, hook: str) -> tuple[Any, int | None]:
+    """And the number of batches. `prepare_data` is left out, since it may download."""
+    data, model = outline.data or outline.phase.builder.build_data(), outline.model
+
+    def owner(name: str) -> Any:
+        return data if data is not None and is_overridden(name, data) else model
+
+    owner(hook).trainer = outline.trainer
+    owner(hook).setup(outline.command)
+    loaders = CombinedLoader(
+        getattr(owner(hook), hook)(), "max_size_cycle" if outline.command == "fit" else "sequential"
+    )
+    batch = next(iter(loaders))[0]
+    for name in ("on_before_batch_transfer", "on_after_batch_transfer"):
+        batch = getattr(owner(name), name)(batch, 0)
+    return batch, sized_len(loaders)
 
 
 def accumulation_of(outline: Outline) -> int:
-    if outline.phase.command != "fit":
+    if outline.command != "fit":
         return 1
     owner = getattr(outline.model, "_owner", None)
     return int(owner.grad_accum.grad_accum_steps if owner else outline.trainer.accumulate_grad_batches)
@@ -74,7 +81,7 @@ def accumulation_of(outline: Outline) -> int:
 
 def steps_of(outline: Outline, batches: int | None, first: int) -> int | None:
     """Of a phase that starts at the global step ``first``. None if that takes the length of data that is not here."""
-    trainer, command, owner = outline.trainer, outline.phase.command, getattr(outline.model, "_owner", None)
+    trainer, command, owner = outline.trainer, outline.command, getattr(outline.model, "_owner", None)
     if owner is not None:
         if command != "fit":
             return owner.loop.eval_steps or batches

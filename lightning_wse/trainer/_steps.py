@@ -122,7 +122,7 @@ class Steps(TrainerView):
                 follow = part is not parts[-1]
                 with swapped(self, _share=part.share, _parts_follow=follow, _batch=quiet if follow else self._batch):
                     outputs.append(detached(step(part.batch)))
-            return joined(outputs, parts)
+            return dict(joined(outputs, parts))
 
     def training_step(self, batch: Any) -> Outputs:
         """One batch: forward and backward and, unless gradients are still accumulating, the update."""

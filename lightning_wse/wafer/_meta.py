@@ -1,12 +1,15 @@
 """Runs a model on the meta device, where tensors have shapes and no values."""
 
 import collections
+import contextlib
 import copy
 import functools
+import random
 import types
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -16,7 +19,8 @@ from lightning_wse.streaming._tensors import Layout, map_tensors, tensors_in
 
 aten = torch.ops.aten
 
-_LONGEST_LIST = 10_000
+_LONGEST_LIST, _LARGEST_ARRAY, _DEEPEST = 10_000, 2**20, 3
+_WITH_HIDDEN_STATE = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random, collections.deque)
 _MOST_RESULTS = 100_000
 # torch works most meta results out in Python, which is slow, and a model repeats its layers.
 _results: dict[Hashable, tuple[bool, list[Layout]]] = {}
@@ -28,47 +32,73 @@ def as_meta(tensor: Tensor) -> Tensor:
 
 
 def twin_of(model: nn.Module) -> Any:
-    """A copy without values or hooks. Running it leaves the model as it was."""
-    made: dict[int, Any] = {}
+    """A copy without values, and without the user's hooks. Running it leaves the model as it was."""
+    return _Twins().of(model, 0)
 
-    def twin(value: Any, is_in_helper: bool = False) -> Any:
+
+class _Twins:
+    def __init__(self) -> None:
+        self._made: dict[int, Any] = {}
+
+    def of(self, value: Any, depth: int) -> Any:
+        """``depth`` counts the ordinary objects around it, such as a running mean."""
+        made = self._made
         if id(value) in made:
             return made[id(value)]
         if isinstance(value, Tensor):
             own = as_meta(value)
             made[id(value)] = nn.Parameter(own, value.requires_grad) if isinstance(value, nn.Parameter) else own
         elif isinstance(value, nn.Module):
-            fill(value, _torch.before_compilation(value), is_helper=False)
-        elif isinstance(value, types.MethodType) and isinstance(value.__self__, nn.Module):
-            return types.MethodType(value.__func__, twin(value.__self__))
+            self._fill(value, _torch.before_compilation(value), 0)
+        elif isinstance(value, types.MethodType):
+            return types.MethodType(value.__func__, self.of(value.__self__, depth))
         elif isinstance(value, dict):
             made[id(value)] = mapping = copy.copy(value)
             for key, each in value.items():
-                if (own := twin(each, is_in_helper)) is not each:
+                if (own := self.of(each, depth)) is not each:
                     mapping[key] = own
         elif type(value) in (list, tuple, set):
-            return type(value)([twin(each, is_in_helper) for each in value] if len(value) <= _LONGEST_LIST else value)
-        elif isinstance(value, collections.deque):
-            return copy.copy(value)
-        elif not is_in_helper and _is_helper(value):
-            fill(value, value, is_helper=True)
+            return type(value)([self.of(each, depth) for each in value] if len(value) <= _LONGEST_LIST else value)
+        elif isinstance(value, np.ndarray):
+            return value.copy() if value.nbytes <= _LARGEST_ARRAY else np.broadcast_to(value, value.shape)  # Read-only.
+        elif isinstance(value, _WITH_HIDDEN_STATE):
+            return copy.deepcopy(value)
+        elif isinstance(value, Iterator):
+            return iter(())  # It cannot be copied, and must not advance.
+        elif depth < _DEEPEST and _is_ordinary(value):
+            self._fill(value, value, depth + 1)
         return made.get(id(value), value)
 
-    def fill(value: Any, source: Any, is_helper: bool) -> None:
-        made[id(value)] = own = copy.copy(source)
+    def _fill(self, value: Any, source: Any, depth: int) -> None:
+        self._made[id(value)] = own = copy.copy(source)
         for name, each in list(vars(own).items()) if own is not source else ():
             if callable(each) and each is vars(source).get(name) and hasattr(type(own), name):
                 del vars(own)[name]  # A wrapper around a method would call the model itself.
+            elif name.endswith("_hooks") and isinstance(each, dict):
+                # Those of weight_norm and its kin make the weight.
+                kept = {key: hook for key, hook in each.items() if type(hook).__module__.startswith("torch.nn.utils")}
+                vars(own)[name] = type(each)(kept)
             else:
-                vars(own)[name] = type(each)() if name.endswith("_hooks") else twin(each, is_helper)
-
-    return twin(model)
+                vars(own)[name] = self.of(each, depth)
 
 
-def _is_helper(value: Any) -> bool:
-    """An ordinary object, such as a running mean. What that holds in turn may be the whole Trainer, and is shared."""
-    is_code = isinstance(value, (type, types.ModuleType, types.FunctionType, types.MethodType, functools.partial))
-    return hasattr(value, "__dict__") and not is_code and not hasattr(type(value), "__del__")
+def _is_ordinary(value: Any) -> bool:
+    is_code = isinstance(value, (type, types.ModuleType, types.FunctionType, functools.partial))
+    is_of_the_run = any(each.__module__.startswith(("lightning.", "logging")) for each in type(value).__mro__)
+    return hasattr(value, "__dict__") and not (is_code or is_of_the_run or hasattr(type(value), "__del__"))
+
+
+@contextlib.contextmanager
+def sparing(model: nn.Module) -> Iterator[None]:
+    """A twin may still reach the model itself, through a closure. That ends its step before anything has changed."""
+    modules = set(model.modules())
+
+    def refuse(module: nn.Module, _: Any) -> None:
+        if module in modules:
+            raise RuntimeError(f"a function in it holds on to the real {type(module).__name__}")
+
+    with nn.modules.module.register_module_forward_pre_hook(refuse):
+        yield
 
 
 class Valueless:

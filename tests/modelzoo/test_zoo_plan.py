@@ -121,3 +121,11 @@ def test_names_stay_text_in_a_report_that_fetches_nothing():
 def test_a_mistake_is_named(capsys, option, expected):
     assert main(["plan", native(), option]) == 2
     assert expected in capsys.readouterr().err
+
+
+def test_a_file_that_only_validates_is_planned_as_that(capsys):
+    document = yaml.safe_load(Path(gpt3()).read_text())
+    document["trainer"]["validate"] = {"val_dataloader": document["trainer"].pop("fit")["train_dataloader"]}
+    (plan,) = planned(capsys, save(document))
+    assert (plan["command"], plan["memoryx_bytes"]) == ("validate", 4 * plan["parameters"])
+    assert plan["projection"]["streamed_out_bytes"] == 0

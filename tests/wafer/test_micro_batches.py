@@ -193,3 +193,49 @@ def test_what_cannot_be_split_is_named():
     data = DataLoader([{"x": torch.zeros(4, 3), "edges": torch.zeros(2, 9)}], batch_size=None)
     with pytest.raises(ValueError, match=r"a batch of 4 samples holds an array of shape \[2, 9\]"):
         train("plain", data=data, callbacks=[sized(2)])
+
+
+class Tagger(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.noise, self.seen = torch.nn.Linear(4, 3), torch.Generator().manual_seed(0), []
+
+    def training_step(self, batch):
+        inputs, labels, notes = batch
+        scales = torch.tensor([each["scale"] for each in notes])[:, None].to(inputs)
+        self.log("rows", len(notes), reduce_fx="sum")
+        return torch.nn.functional.cross_entropy(self.layer(inputs * scales), labels)
+
+    def validation_step(self, batch):
+        rows = torch.tensor([each["scale"] for each in batch[2]]) + 0 * torch.rand(1, generator=self.noise)
+        return {"rows": (rows.tolist(), rows.numpy()), "count": len(rows), "inner": {"mean": rows.mean()}}
+
+    def on_validation_batch_end(self, outputs, *_):
+        self.seen.append(outputs)
+
+    def configure_optimizers(self):
+        return sgd(self.parameters())
+
+
+def tagged(*flags):
+    torch.manual_seed(0)
+    batch = (
+        torch.randn(8, 4),
+        torch.tensor([0, -100, 2, -100, -100, -100, 1, 1]),
+        [{"scale": 1.0 + at} for at in range(8)],
+    )
+    loader = DataLoader([batch], batch_size=None)
+    trainer = make_trainer("plain", callbacks=[*flags], num_sanity_val_steps=0)
+    trainer.fit(module := Tagger(), loader, loader)
+    assert trainer.callback_metrics["rows"] == 8
+    return module
+
+
+def test_lists_are_cut_and_outputs_joined():
+    ours, whole = tagged(sized(3)), tagged()
+    torch.testing.assert_close(ours.state_dict(), whole.state_dict())
+    torch.testing.assert_close(*([each.seen[0][key] for key in ("rows", "count")] for each in (ours, whole)))
+
+
+def test_counting_does_not_advance_a_modules_own_generator():
+    assert torch.equal(tagged(sized("auto")).noise.get_state(), tagged().noise.get_state())
