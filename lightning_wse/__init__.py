@@ -3,7 +3,7 @@
 Importing this package registers ``"wse"`` as the name of a strategy and of an accelerator.
 """
 
-from lightning_wse import callbacks, loggers, registry
+from lightning_wse import callbacks, loggers, registry, sparsity
 from lightning_wse._summaries import summarize_scalar, summarize_tensor
 from lightning_wse.data import DataLoader
 from lightning_wse.plugin._accelerator import WSEAccelerator
@@ -25,6 +25,7 @@ __all__ = [
     "callbacks",
     "loggers",
     "registry",
+    "sparsity",
     "summarize_scalar",
     "summarize_tensor",
 ]

@@ -21,6 +21,7 @@ from lightning_wse.callbacks._keep_n_checkpoints import KeepNCheckpoints
 from lightning_wse.callbacks._load_checkpoint_states import LoadCheckpointStates
 from lightning_wse.callbacks._log_input_summaries import LogInputSummaries
 from lightning_wse.callbacks._log_optimizer_param_group import LogOptimizerParamGroup
+from lightning_wse.callbacks._log_sparsity import LogSparsity
 from lightning_wse.callbacks._logging import Logging
 from lightning_wse.callbacks._loops import LoopCallback, TrainingLoop, ValidationLoop
 from lightning_wse.callbacks._lora import Lora
@@ -33,6 +34,7 @@ from lightning_wse.callbacks._rate_profiler import RateProfiler
 from lightning_wse.callbacks._save_checkpoint_state import SaveCheckpointState
 from lightning_wse.callbacks._save_performance_data import SavePerformanceData
 from lightning_wse.callbacks._selective_grad import SelectiveGrad
+from lightning_wse.callbacks._sparsity import SparsityCallback
 from lightning_wse.callbacks._summary_tensor_listener import SummaryTensorListener
 from lightning_wse.callbacks._weight_compression import WeightCompression
 
@@ -56,6 +58,7 @@ __all__ = [
     "LoadCheckpointStates",
     "LogInputSummaries",
     "LogOptimizerParamGroup",
+    "LogSparsity",
     "Logging",
     "LoopCallback",
     "Lora",
@@ -71,6 +74,7 @@ __all__ = [
     "ScopedTrainFlags",
     "ScopedValidateFlags",
     "SelectiveGrad",
+    "SparsityCallback",
     "SummaryTensorListener",
     "TrainingLoop",
     "ValidationCallback",

@@ -53,7 +53,7 @@ def splits_batches(view: PlainView) -> bool:
 
 def _check_arguments(callback: Any, hook: str) -> None:
     expected = list(inspect.signature(getattr(Callback, hook)).parameters)[1:]
-    signature = inspect.signature(object.__getattribute__(callback, hook))
+    signature = inspect.signature(inspect.getattr_static(type(callback), hook).__get__(callback))
     try:
         signature.bind(*expected)
     except TypeError:

@@ -8,6 +8,7 @@ from lightning_wse.callbacks._plain_view import PlainView
 from lightning_wse.callbacks._view import TrainerView
 from lightning_wse.plugin import _frozen, _resume
 from lightning_wse.plugin._lightning import progress
+from lightning_wse.sparsity import _stored
 
 _ARGUMENT = "load_checkpoint_states"
 # These describe the other entries, and hold nothing that training goes on from.
@@ -18,8 +19,8 @@ class LoadCheckpointStates(Callback):
     """What is not named starts afresh.
 
     Args:
-        load_checkpoint_states: "all", or some of model, optimizer, schedulers, global_step, dataloader and
-            grad_scaler, as a list or joined by commas.
+        load_checkpoint_states: "all", or some of model, optimizer, schedulers, global_step, dataloader,
+            grad_scaler and sparsity, as a list or joined by commas.
     """
 
     def __init__(self, load_checkpoint_states: str | list[str] = "all") -> None:
@@ -49,7 +50,9 @@ def _filter_lightning(trainer: PlainView, checkpoint: dict[str, Any], states: fr
     dropped = [key for name in {"global_step", "grad_scaler"} - states for key in entries.keys_of(trainer, name)]
     if "model" not in states:
         checkpoint["state_dict"] = trainer.model.state_dict()
-        dropped.append(_frozen.KEY)
+        dropped += [_frozen.KEY, _stored.MASKS]
+    if not states & {"global_step", _stored.KEY}:
+        dropped.append(_stored.KEY)
     for name in {"optimizer", "schedulers"} - states:
         checkpoint[entries.LIGHTNING[name][0]] = []
         for rank in filter(None, checkpoint.get(_resume.KEY, {}).get("ranks", ())):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lightning_wse.callbacks._view import TrainerView
 from lightning_wse.plugin._strategy import WSEStrategy
+from lightning_wse.streaming._compact import stored
 from lightning_wse.streaming._engine import Engine
 from lightning_wse.streaming._norms import sum_of_squares
 
@@ -23,6 +24,7 @@ def streaming_engine(trainer: TrainerView) -> Engine | None:
 
 def squares(trainer: TrainerView, tensors: Sequence[Tensor], may_wait: bool = False) -> list[Callable[[], float]]:
     """For each tensor as it is now, a function that gives its sum of squares."""
+    tensors = list(map(stored, tensors))
     if (engine := streaming_engine(trainer)) is not None:
         return engine.norms.squares(tensors, may_wait)
     if all(each.is_cpu or each.is_sparse for each in tensors):

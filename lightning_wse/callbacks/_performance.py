@@ -85,7 +85,7 @@ class Performance(Metered, Callback):  # type: ignore[misc]
             system=getattr(lightning.accelerator, "system", "CS-3"),
             systems=getattr(lightning.accelerator, "num_csx", None) or ranks,
             batch_size=usual.samples * ranks * accumulated,
-            densities={},
+            steps=trainer.global_step,
         )
         with contextlib.suppress(ValueError):  # A batch that is too small for the systems still runs here.
             projection = project(job)

@@ -16,6 +16,7 @@ from lightning_wse.plugin._saved_model import format_of, opened
 from lightning_wse.recipe import _yaml
 from lightning_wse.recipe._errors import UsageError, placed
 from lightning_wse.recipe._phase import notify
+from lightning_wse.sparsity._configuration import configure
 
 _ANY = "A .ckpt or .mdl file, a Hugging Face folder, or a name on the hub."
 
@@ -40,6 +41,9 @@ def add_checkpoint_commands(commands: Any) -> None:
     action.add_argument("--config", metavar="FILE", help="A recipe or Model Zoo file, in place of the source's config.")
     action.add_argument("--tokenizer", metavar="NAME", help="A folder or hub name, in place of the model's tokenizer.")
     action.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="By default, that of the source.")
+    action.add_argument(
+        "--sparsity", metavar="SHARE", help="Prune the smallest entries. Or a `sparsity` section, inline."
+    )
     action.add_argument("--force", action="store_true", help="Replace TARGET if it exists.")
 
     action = add("info", "Show what a checkpoint holds, as YAML.", _info)
@@ -59,6 +63,10 @@ def _convert(options: argparse.Namespace) -> None:
             config = from_params(_yaml.read(options.config))
     dtype = options.dtype and getattr(torch, options.dtype)
     given = {"config": config, "tokenizer": options.tokenizer, "dtype": dtype, "force": options.force}
+    if options.sparsity is not None:
+        items = section if isinstance(section := _yaml.load_value(options.sparsity), list) else [section]
+        keys = (each if isinstance(each, dict) else {"sparsity": each} for each in items)
+        given["sparsity"] = configure([{"init_method": "topk"} | each for each in keys])
     for notice in convert(options.source, options.target, **given):
         notify(notice)
     print(f"Wrote {options.target}")

@@ -16,14 +16,16 @@ from lightning_wse.formats._hf_older_keys import older_keys
 from lightning_wse.formats._hf_tokenizer import Companions
 from lightning_wse.formats._mdl_lightning import LEFT_OUT
 from lightning_wse.formats._model import Model, check_against_config, from_hugging_face
-from lightning_wse.models._deferred import Deferred
+from lightning_wse.models._deferred import Deferred, Weights
 from lightning_wse.models._description import KEY, Description
 from lightning_wse.plugin import _checkpoint_mdl
 from lightning_wse.plugin._checkpoint_io import write_as_named
 from lightning_wse.plugin._checkpoint_reader import LIGHTNING_VERSION
 from lightning_wse.plugin._checkpoint_writer import write_checkpoint
 from lightning_wse.plugin._saved_model import SavedModel, format_of, opened
+from lightning_wse.plugin._sparsifying import sparsified
 from lightning_wse.plugin._sweeper import sweeping_behind
+from lightning_wse.sparsity import SparsityAlgorithm, _stored
 from lightning_wse.streaming._heap import Heap
 from lightning_wse.streaming._store import Store
 from lightning_wse.streaming._tensors import Layout
@@ -39,9 +41,12 @@ def convert(
     tokenizer: str | None,
     dtype: torch.dtype | None,
     force: bool,
+    sparsity: list[SparsityAlgorithm] | None = None,
 ) -> list[str]:
     """Returns what the user should know of the result."""
     path, formats = Path(target).expanduser(), (format_of(source), format_of(target))
+    if formats[0] == formats[1] != "hf" and not sparsity:
+        raise ValueError(f"SOURCE and TARGET are both .{formats[0]} files. Copy the file, or name another format.")
     _check_options(formats, has_config=config is not None, has_tokenizer=tokenizer is not None, has_dtype=bool(dtype))
     check = functools.partial(_check_target, source, target, path, force)
     check()
@@ -51,14 +56,15 @@ def convert(
             check_against_config(model)
         elif formats[0] == "hf":
             model = from_hugging_face(source, native=True, dtype=dtype)
-        elif formats[1] == "hf":
+        elif formats[1] == "hf" or sparsity:
             model = stack.enter_context(opened(source, config)).model()
         else:
             return _repack(stack.enter_context(opened(source, config)), path)
+        model, masks = sparsified(model, sparsity) if sparsity else (model, {})
         if formats[1] == "hf":
             return export(model, path, tokenizer, dtype, check)
-        _write_model(model, path)
-    return []
+        _write_model(model, path, masks)
+    return [f"{path} has only the weights and their masks."] * (formats[0] != "hf")
 
 
 def export(
@@ -77,8 +83,6 @@ def export(
 
 def _check_options(formats: tuple[str, str], *, has_config: bool, has_tokenizer: bool, has_dtype: bool) -> None:
     source, target = formats
-    if source == target != "hf":
-        raise ValueError(f"SOURCE and TARGET are both .{source} files. Copy the file, or name another format.")
     if has_config and source == "hf":
         raise ValueError("--config is for a .mdl or .ckpt source. A Hugging Face model has its own config.json.")
     if has_tokenizer and target != "hf":
@@ -116,7 +120,7 @@ def _repack(saved: SavedModel, path: Path) -> list[str]:
     left_out = checkpoint.pop(LEFT_OUT, None)
     notices = [f"{path} has only the weights, not the {', '.join(map(str, left_out))}."] if left_out else []
     if not saved.is_lightnings and saved.description is not None:
-        _write_model(saved.model(), path)
+        _write_model(saved.model(), path, {})
         return notices
     if saved.given is not None:
         saved.model()  # Whether the config fits.
@@ -125,7 +129,7 @@ def _repack(saved: SavedModel, path: Path) -> list[str]:
     return notices
 
 
-def _write_model(model: Model, path: Path) -> None:
+def _write_model(model: Model, path: Path, masks: Weights) -> None:
     description = model.description
     weights = {description.prefix + name: each for name, each in model.weights.items()}
     heap = Heap()
@@ -135,6 +139,7 @@ def _write_model(model: Model, path: Path) -> None:
         return weight.load()
 
     if format_of(str(path)) == "mdl":
+        weights |= {name + _stored.SUFFIX: mask for name, mask in masks.items()}
         check_room(path, size_of(weights))
         weights = {name: Deferred(each.like, functools.partial(load, each)) for name, each in weights.items()}
         state = {"model": weights, "__metadata__": [_metadata(description)], KEY: description.entry()}
@@ -157,6 +162,7 @@ def _write_model(model: Model, path: Path) -> None:
             "lr_schedulers": [],
             **({"hyper_parameters": description.config} if description.native else {}),
             KEY: description.entry(),
+            **({_stored.MASKS: {name: spooled(mask) for name, mask in masks.items()}} if masks else {}),
         }
         write_checkpoint(checkpoint, path)
 

@@ -22,6 +22,7 @@ from lightning_wse.plugin._lightning.resumption import Resumption
 from lightning_wse.plugin._lightning.signals import Signals, count_as_last, is_source_and_last, sigterm_checkpoint
 from lightning_wse.plugin._patching import swapped
 from lightning_wse.plugin._ranks import Ranks
+from lightning_wse.streaming._compact import as_plain
 
 KEY = "wse_resume"
 VERSION = 1
@@ -156,7 +157,7 @@ class ExactResume(Ranks):
         if state is None:
             return None
         recorder, module = self._fit.recorder, self._trainer.lightning_module
-        shared = recorder.gradients(state)
+        shared = {name: as_plain(each) for name, each in recorder.gradients(state).items()}
         if state["unspent"] and recorder.unaveraged:
             if self._few_bytes(each for each in module.parameters() if each.requires_grad):
                 state["gradients"], shared = _copies(shared), {}

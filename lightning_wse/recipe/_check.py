@@ -52,6 +52,16 @@ class Outline:
         return "validate" if only_validates else self.phase.command
 
     @property
+    def trained(self) -> torch.nn.Module:
+        """The model as its callbacks see it."""
+        return self.model._owner.model if self.phase.keeps_own_checkpoints else self.model  # type: ignore[union-attr,return-value]
+
+    @property
+    def callbacks(self) -> list[Any]:
+        own = self.phase.keeps_own_checkpoints
+        return self.model._owner.all_callbacks if own else self.trainer.callbacks  # type: ignore[union-attr,attr-defined,return-value]
+
+    @property
     def shapes(self) -> dict[str, torch.Size]:
         return shapes_of(self.model.state_dict())
 

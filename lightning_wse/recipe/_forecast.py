@@ -16,7 +16,6 @@ from lightning_wse.recipe._errors import UsageError, under_key
 from lightning_wse.recipe._plan import footprint_of, plan_of, ranks_on_node
 from lightning_wse.recipe._sample import accumulation_of, sample_of, steps_of
 from lightning_wse.recipe._self_managed_check import follows, module_of
-from lightning_wse.sparsity._densities import densities_of
 from lightning_wse.streaming._engine import default_budget
 from lightning_wse.streaming._sizes import parse_size
 from lightning_wse.wafer import _local
@@ -55,7 +54,7 @@ def _forecast(outline: Outline, system: str | None, num_csx: int | None, first_s
         outline.phase.builder.config.trainer,
         getattr(outline.model, "_owner", None),
     )
-    model, callbacks = (owner.model, owner.all_callbacks) if owner else (outline.model, outline.trainer.callbacks)  # type: ignore[attr-defined]
+    model, callbacks = outline.trained, outline.callbacks
     command, setup, state = outline.command, _setup_of(outline), footprint_of(plan)
     ranks = setup.ranks * trainer.num_nodes
     try:
@@ -69,7 +68,6 @@ def _forecast(outline: Outline, system: str | None, num_csx: int | None, first_s
     accumulated, modelled = accumulation_of(outline), _arguments(trainer.accelerator)
     with under_key("model"):
         steps = steps_of(outline, sample.batches_in_epoch, first_step)
-        densities = densities_of(getattr(outline.model, "_sparsity", None), model, steps)
     job = job_of(
         model,
         workload,
@@ -78,7 +76,7 @@ def _forecast(outline: Outline, system: str | None, num_csx: int | None, first_s
         system=system or modelled.get("system", "CS-3"),
         systems=num_csx or modelled.get("num_csx") or (1 if owner else ranks),
         batch_size=sample.batch_size * accumulated,
-        densities=densities,
+        steps=steps,
     )
     try:
         projection = project(job, steps)

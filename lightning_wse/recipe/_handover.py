@@ -11,6 +11,7 @@ from typing import Any
 import torch.distributed as dist
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 
+from lightning_wse.callbacks import SparsityCallback
 from lightning_wse.models._drift import DriftWarning
 from lightning_wse.plugin import _frozen
 from lightning_wse.plugin._checkpoint_io import StreamingCheckpointIO
@@ -21,6 +22,7 @@ from lightning_wse.recipe import _optimizer_state
 from lightning_wse.recipe._check import Outline, freeze, shapes_of
 from lightning_wse.recipe._settings import data_digests
 from lightning_wse.recipe._weights import Heir, off_the_file
+from lightning_wse.sparsity import _stored
 
 KEY = "wse_phase"
 VERSION = 1
@@ -64,6 +66,9 @@ class Handover:
         self._shapes = shapes_of(checkpoint.get("state_dict", {}))
         large = ("state_dict", "current_model_state", "optimizer_states", "callbacks", "wse_resume", KEY)
         self._rest = {key: value for key, value in checkpoint.items() if key not in large}
+        carried = {_stored.MASKS: "model", _stored.KEY: "global_step"}
+        sparsity = {key: self._rest.pop(key) for key in carried if key in self._rest}
+        self._sparsity = {key: each for key, each in sparsity.items() if carried[key] in self._carry and not resuming}
         saved = checkpoint.get("optimizer_states", []) if "optimizer" in self._carry else []
         self._states = _optimizer_state.by_slot(self._entry.get("optimizers", []), saved)
         self._undescribed = [] if "optimizers" in self._entry else saved
@@ -122,6 +127,11 @@ class Handover:
         if "global_step" in self._carry:
             loops.set_global_step(trainer, self._rest.get("global_step", 0))
         self._restore_scale(trainer)
+        sparsity, self._sparsity = self._sparsity, {}
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            if isinstance(callback, SparsityCallback):
+                callback._inherited = sparsity
+        del sparsity
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._heir.following_configure_model(model))
             stack.enter_context(swapped(strategy, setup=before_setup, setup_optimizers=with_state))

@@ -1,16 +1,21 @@
 """How many parameters each phase has, and what it keeps in MemoryX."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
+from lightning_wse.callbacks._jobs import densities_of
 from lightning_wse.recipe._check import Outline
 from lightning_wse.streaming._footprint import Footprint, state_bytes
+from lightning_wse.streaming._optimizer import parameters_of, steps_by_element
+from lightning_wse.streaming._pattern import MOST_DENSITY, mask_bytes
 from lightning_wse.streaming._sizes import format_size
 from lightning_wse.streaming._tensors import tensors_in
 
-_PARTS = ("weights", "gradients", "optimizer_state")
+_PARTS = ("weights", "gradients", "optimizer_state", "masks")
 
 
 def plan_of(outline: Outline) -> dict[str, Any]:
@@ -21,6 +26,9 @@ def plan_of(outline: Outline) -> dict[str, Any]:
 
     def converted(nbytes: int, parameter: Tensor) -> int:
         return nbytes * dtype.itemsize // parameter.itemsize if dtype and parameter.is_floating_point() else nbytes
+
+    def live(nbytes: int, parameter: Tensor) -> int:
+        return round(nbytes * (sparse.get(parameter) or 1))
 
     # Meta storages have no addresses, but each is still one object.
     storages = {each.untyped_storage(): each for each in parameters if each.layout is torch.strided}
@@ -34,10 +42,13 @@ def plan_of(outline: Outline) -> dict[str, Any]:
             for group in optimizer.param_groups
             for each in group["params"]
         ]
+    sparse = _sparse_weights(outline, optimizers or [])
     parts = {
         "weights": sum(converted(storage.nbytes(), each) for storage, each in storages.items()),
-        "gradients": ranks_on_node(outline) * sum(converted(each.nbytes, each) for each in trainable.values()),
-        "optimizer_state": sum(converted(*pair) for pair in states),
+        "gradients": ranks_on_node(outline)
+        * sum(converted(live(each.nbytes, each), each) for each in trainable.values()),
+        "optimizer_state": sum(converted(live(nbytes, each), each) for nbytes, each in states),
+        "masks": ranks_on_node(outline) * sum(mask_bytes(*each) for each in sparse.items()),
     }
     return {
         "name": phase.own.get("name"),
@@ -47,6 +58,15 @@ def plan_of(outline: Outline) -> dict[str, Any]:
         "memoryx_bytes": sum(parts.values()),
         "memoryx_parts": parts,
     }
+
+
+def _sparse_weights(outline: Outline, optimizers: Sequence[Optimizer]) -> dict[Tensor, float | None]:
+    """Each one's greatest density, or None if it is only masked."""
+    model, loop = outline.trained, getattr(getattr(outline.model, "_owner", None), "loop", outline.trainer)
+    whole = {each for optimizer in optimizers if not steps_by_element(optimizer) for each in parameters_of(optimizer)}
+    found = densities_of(model, outline.callbacks, max(getattr(loop, "max_steps", None) or 0, 0))
+    greatest = {model.get_parameter(name): density for name, (_, density) in found.items()}
+    return {each: None if each in whole or density > MOST_DENSITY else density for each, density in greatest.items()}
 
 
 def footprint_of(plan: dict[str, Any]) -> Footprint:
@@ -68,7 +88,9 @@ def ranks_on_node(outline: Outline) -> int:
 
 
 def as_table(plans: list[dict[str, Any]]) -> str:
-    rows = [["Phase", "Command", "Parameters", "Trainable", "Weights", "Gradients", "Optimizer state", "MemoryX"]]
+    rows = [
+        ["Phase", "Command", "Parameters", "Trainable", "Weights", "Gradients", "Optimizer state", "Masks", "MemoryX"]
+    ]
     for number, plan in enumerate(plans, 1):
         counts = [f"{plan[key]:,}" for key in ("parameters", "trainable_parameters")]
         sizes = [*(plan["memoryx_parts"][part] for part in _PARTS), plan["memoryx_bytes"]]

@@ -1,14 +1,14 @@
 """Chooses weights by name."""
 
 import fnmatch
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
 GivenFilter = str | list[str] | Callable[[str, Tensor], bool] | None
 
-_LEFT_OUT = ("embedding", "norm", "lm_head", "pe_helper")
+_LEFT_OUT = ("embed", "norm", "lm_head", "pe_helper", "wte.", "wpe.")
 
 
 class Filter:
@@ -19,11 +19,15 @@ class Filter:
         if not (given is None or callable(given) or (given and all(isinstance(each, str) for each in self._parts))):
             raise ValueError(f"{owner}: param_filter={given!r} must be a glob, a list of globs or a function.")
 
-    def select(self, model: nn.Module) -> dict[str, nn.Parameter]:
+    def select(self, model: nn.Module | Mapping[str, Tensor]) -> dict[str, Tensor]:
         """In the model's order. Each glob has to match something."""
-        named, chosen = dict(model.named_parameters()), set()
+        named: dict[str, Tensor] = dict(model.named_parameters() if isinstance(model, nn.Module) else model)
+        modules = model.modules() if isinstance(model, nn.Module) else ()
+        tables = {each.weight for each in modules if isinstance(each, (nn.Embedding, nn.EmbeddingBag))}
+        chosen = set()
         for part in self._parts:
-            if not (found := {name for name, weight in named.items() if _matches(part, name, weight)}):
+            found = {name for name, weight in named.items() if _matches(part, name, weight)}
+            if not (found := {name for name in found if part is not None or named[name] not in tables}):
                 raise ValueError(
                     f"{self._owner}: param_filter={part!r} matches no parameter. A glob has to match a whole name, "
                     f"such as {next(iter(named), '')!r}."

@@ -27,16 +27,23 @@ from lightning_wse.streaming._interrupts import Interrupts
 from lightning_wse.streaming._link import Link
 from lightning_wse.streaming._meter import Meter
 from lightning_wse.streaming._norm_taking import NormTaking
-from lightning_wse.streaming._optimizer import PiecewiseUpdate, adopt_state, steps_in_pieces
+from lightning_wse.streaming._optimizer import (
+    PiecewiseUpdate,
+    adopt_state,
+    parameters_of,
+    steps_by_element,
+    steps_in_pieces,
+)
 from lightning_wse.streaming._pager import Pager, suits_huge_pages
 from lightning_wse.streaming._paging_mode import PagingMode
 from lightning_wse.streaming._parameters import Parameters
 from lightning_wse.streaming._partial_sums import summing_in_store
+from lightning_wse.streaming._pattern import Pattern
 from lightning_wse.streaming._placement import Placement, Tier, place
 from lightning_wse.streaming._sender import Sender
 from lightning_wse.streaming._sizes import MIB
 from lightning_wse.streaming._store import Store
-from lightning_wse.streaming._tensors import is_plain
+from lightning_wse.streaming._tensors import Layout, is_dense, is_plain
 from lightning_wse.streaming.swarmx._groups import Group, Groups
 from lightning_wse.streaming.swarmx._replica import Replica
 
@@ -93,7 +100,9 @@ class Engine:
         self._copying = self._cache = None
         if self._link is not None:
             self._cache = DeviceCache(self.store, self._pager, self._link, self.budget * 3 // 8, self._meter)
-            sender = Sender(self.store, self._link, self._cache, self._parameters, self._meter, self.budget // 16)
+            self._sender = sender = Sender(
+                self.store, self._link, self._cache, self._parameters, self._meter, self.budget // 16
+            )
             self._copying = CopyingMode(self.store, self._link, self._cache, self._parameters, sender)
         self._activations = Activations(self.store, self._pager, self._meter, self.budget // 2, self._link, self._cache)
 
@@ -101,6 +110,10 @@ class Engine:
 
         self._module: torch.nn.Module | None = None
         self._optimizers: list[Optimizer] = []
+        # The ids of the weights whose optimizers need them whole.
+        self._whole: set[int] = set()
+        # For the next ``start`` to make room by: the greatest density of each sparse weight, by its id.
+        self.densities: dict[int, float] = {}
         self.replica: Replica | None = None
         self._interrupts = Interrupts()
         self._run = contextlib.ExitStack()
@@ -161,7 +174,8 @@ class Engine:
         replica = None
         if groups is not None:
             replica = Replica(groups, module, self.store, self._pager, self._link, self._parameters)
-        own = Footprint.of(parameters, optimizers, replica.plan(optimizers) if replica else ())
+        own = Footprint.of(parameters, optimizers, replica.plan(optimizers) if replica else (), self.densities)
+        self.densities = {}
         own = dataclasses.replace(own, copies=bytes_of_copies(parameters, self.store))
         placement = place(self.store, self._tier, parameters, own, self._host_cap, groups.node if groups else Group())
         if self._tier == "host" and self._host_cap is not None:
@@ -209,7 +223,7 @@ class Engine:
 
     def stop(self) -> None:
         """Undo every hook and end every thread. The tensors stay where they are, and stay usable."""
-        self._module, self._optimizers, self.replica = None, [], None
+        self._module, self._optimizers, self._whole, self.replica = None, [], set(), None
         self.norms.close()
         self._run.close()
 
@@ -256,6 +270,7 @@ class Engine:
         if self._module is None or any(optimizer is known for known in self._optimizers):
             return
         self._optimizers.append(optimizer)
+        self._whole.update(() if steps_by_element(optimizer) else map(id, parameters_of(optimizer)))
         if self.replica is not None:
             self.replica.plan([optimizer])
         self.adopt_state(optimizer)
@@ -298,6 +313,25 @@ class Engine:
             return loss
 
         return lambda *args, **kwargs: step(optimizer, *args, **kwargs)
+
+    def harvests(self, weight: Tensor) -> bool:
+        """Whether a sparse weight's gradient and state can be kept for its live entries alone."""
+        return self.store.holds(weight) and is_dense(weight) and id(weight) not in self._whole
+
+    def pattern_of(self, weight: Tensor, mask: Tensor) -> Pattern:
+        return Pattern(weight, mask, self.store, self._pager)
+
+    def take_in(self, tensor: Tensor) -> Tensor:
+        self.store.adopt([tensor], self._pager.copy)
+        return tensor
+
+    def send(self, tensor: Tensor) -> Tensor:
+        """To the device of an engine that copies, outside autograd. It stays there while there is room."""
+        assert self._cache is not None
+        return Layout.of(tensor).view(self._cache.fetch(self.take_in(tensor), keep=True))
+
+    def receive(self, tensor: Tensor) -> Tensor:
+        return self._sender.copy_home(tensor)
 
     def stats(self) -> dict[str, float]:
         meter, used = self._meter, self.store.used + self.store.disowned

@@ -3,12 +3,14 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
+from lightning_wse.streaming._optimizer import parameters_of, steps_by_element
+from lightning_wse.streaming._pattern import MOST_DENSITY, mask_bytes
 from lightning_wse.streaming._sizes import format_size
 from lightning_wse.streaming._tensors import is_plain
 
@@ -20,26 +22,37 @@ class Footprint:
     gradients: int
     optimizer_state: int
     copies: int = 0  # Of the weights, such as a callback's average.
+    masks: int = 0
 
     @classmethod
     def of(
-        cls, parameters: Iterable[Tensor], optimizers: Sequence[Optimizer], borrowed: Container[int] = ()
+        cls,
+        parameters: Iterable[Tensor],
+        optimizers: Sequence[Optimizer],
+        borrowed: Container[int] = (),
+        densities: Mapping[int, float] | None = None,
     ) -> "Footprint":
         """Another rank holds the weights and state of the parameters whose ids are ``borrowed``.
+
+        ``densities`` has those of the sparse ones, also by id.
 
         A parameter on the meta device counts as the real one that it stands for.
         """
         stored = [parameter for parameter in parameters if is_plain(parameter) or parameter.is_meta]
         trainable = {id(parameter): parameter for parameter in stored if parameter.requires_grad and optimizers}
+        whole = {id(each) for one in optimizers if not steps_by_element(one) for each in parameters_of(one)}
+        densities = densities or {}
+        compact = {key: density for key, density in densities.items() if density <= MOST_DENSITY and key not in whole}
         return cls(
+            masks=sum(mask_bytes(each, compact.get(id(each))) for each in stored if id(each) in densities),
             parameters=sum(parameter.numel() for parameter in stored),
             weights=sum(
                 storage.nbytes()
                 for storage in {parameter.untyped_storage() for parameter in stored if id(parameter) not in borrowed}
             ),
-            gradients=sum(parameter.nbytes for parameter in trainable.values()),
+            gradients=sum(round(each.nbytes * compact.get(key, 1)) for key, each in trainable.items()),
             optimizer_state=sum(
-                state_bytes(optimizer, group, parameter)
+                round(state_bytes(optimizer, group, parameter) * compact.get(id(parameter), 1))
                 for optimizer in optimizers
                 for group in optimizer.param_groups
                 for parameter in group["params"]
@@ -54,11 +67,11 @@ class Footprint:
 
     @property
     def total(self) -> int:
-        return self.weights + self.gradients + self.optimizer_state + self.copies
+        return self.weights + self.gradients + self.optimizer_state + self.copies + self.masks
 
     def __str__(self) -> str:
         parts = {"weights": self.weights, "gradients": self.gradients, "optimizer state": self.optimizer_state}
-        parts["copies of weights"] = self.copies
+        parts |= {"copies of weights": self.copies, "masks": self.masks}
         listed = ", ".join(f"{name} {format_size(nbytes)}" for name, nbytes in parts.items() if nbytes)
         return f"{format_size(self.total)} ({listed})" if listed else format_size(0)
 

@@ -82,6 +82,10 @@ def handling(handler: Handler) -> Iterator[None]:
         _handlers.remove(entry)
 
 
+def is_handling() -> bool:
+    return bool(_handlers)
+
+
 @functools.cache
 def _register() -> object:
     """For good, since changing torch's tables is not safe while another thread may be multiplying."""

@@ -9,7 +9,9 @@ from torch import Tensor, optim
 from torch.optim import Optimizer
 
 from lightning_wse.streaming import _torch
+from lightning_wse.streaming._compact import live_gradient, stored
 from lightning_wse.streaming._pager import READ_AHEAD, Pager
+from lightning_wse.streaming._pattern import patterns
 from lightning_wse.streaming._sizes import KIB, MIB
 from lightning_wse.streaming._store import Store
 from lightning_wse.streaming._tensors import Layout, flatten, is_dense, tensors_in
@@ -58,6 +60,11 @@ def steps_in_pieces(optimizer: Optimizer) -> bool:
     return known and not optimizer.defaults.get("differentiable") and not _torch.has_replaced_step(optimizer)
 
 
+def steps_by_element(optimizer: Optimizer) -> bool:
+    """Then it can be shown a sparse weight's live entries alone."""
+    return steps_in_pieces(optimizer) and type(optimizer) in _BY_ELEMENT
+
+
 def adopt_state(optimizer: Optimizer, parameters: Iterable[Any], store: Store, pager: Pager) -> None:
     """Move in the state of MemoryX's parameters. Scalars such as step counts stay where torch put them."""
     states = [optimizer.state.get(each) for each in parameters if isinstance(each, Tensor) and store.holds(each)]
@@ -83,7 +90,9 @@ class PiecewiseUpdate:
         sizes = [nbytes for _, _, nbytes in batches]
         for index in self._pager.reading_ahead(sizes, lambda at: self._tensors(batches[at][1]), READ_AHEAD // 4):
             group, parameters, nbytes = batches[index]
-            if nbytes > self._piece_bytes and self._splits(parameters[0]):
+            if parameters[0] in patterns:
+                self._step_live(group, parameters[0])
+            elif nbytes > self._piece_bytes and self._splits(parameters[0]):
                 self._step_in_slices(group, parameters[0])
             else:
                 self._step_whole(group, parameters)
@@ -97,6 +106,9 @@ class PiecewiseUpdate:
                 if parameter.grad is None or id(parameter) in skipped:
                     continue
                 size = parameter.numel() * parameter.itemsize
+                if parameter in patterns:
+                    yield group, [parameter], size
+                    continue
                 if batch and nbytes + size > self._piece_bytes:
                     yield group, batch, nbytes
                     batch, nbytes = [], 0
@@ -106,7 +118,8 @@ class PiecewiseUpdate:
                 yield group, batch, nbytes
 
     def _tensors(self, parameters: list[Tensor]) -> list[Tensor]:
-        return list(tensors_in([(each, each.grad, self._optimizer.state.get(each)) for each in parameters]))
+        found = tensors_in([(each, each.grad, self._optimizer.state.get(each)) for each in parameters])
+        return list(map(stored, found))
 
     def _splits(self, parameter: Tensor) -> bool:
         """Whether the same stretch of memory means the same elements in the weight, its gradient and its state."""
@@ -122,6 +135,19 @@ class PiecewiseUpdate:
         with self._showing([group | {"params": parameters}], self._optimizer.state):
             self._step()
         adopt_state(self._optimizer, parameters, self._store, self._pager)
+
+    def _step_live(self, group: Group, parameter: Tensor) -> None:
+        """The live entries stand in for the weight, so its state has only those."""
+        pattern, state = patterns[parameter], self._optimizer.state[parameter]
+        pattern.compact_state(state)
+        live = pattern.keep(pattern.gather(parameter))
+        live.grad = live_gradient(parameter)
+        with self._showing([group], {live: state}):
+            if live.nbytes > self._piece_bytes and self._splits(live):
+                self._step_in_slices(group, live)
+            else:
+                self._step_whole(group, [live])
+        pattern.scatter(parameter, live)
 
     def _step_in_slices(self, group: Group, parameter: Tensor) -> None:
         assert parameter.grad is not None

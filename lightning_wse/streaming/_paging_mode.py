@@ -64,6 +64,8 @@ class PagingMode(TorchDispatchMode):
             self._outputs.births = previous
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if types and _torch.has_wrapper(types):
+            return NotImplemented
         kwargs = kwargs or {}
         with _torch.without_function_modes():
             # A forked DataLoader worker inherits the mode, but not the threads that its locks may be waiting for.

@@ -10,8 +10,10 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from lightning_wse.streaming import _torch
+from lightning_wse.streaming._compact import live_gradient
 from lightning_wse.streaming._link import Link
 from lightning_wse.streaming._pager import Pager
+from lightning_wse.streaming._pattern import patterns
 from lightning_wse.streaming._store import Store
 from lightning_wse.streaming._tensors import Layout, is_plain
 
@@ -78,6 +80,9 @@ class Parameters:
             self._link.settle()
 
     def _keep_gradient(self, parameter: Tensor, may_be_shared: bool = False) -> None:
+        if parameter in patterns and not (parameter.grad is not None and parameter.grad.requires_grad):
+            live_gradient(parameter)
+            return
         with _torch.unobserved():
             gradient = parameter.grad if parameter.is_leaf else None
             # One that is part of a graph has to stay the tensor that autograd made.

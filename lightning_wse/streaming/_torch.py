@@ -21,6 +21,22 @@ __all__ = ["OpOverload", "TorchDispatchMode", "tree_map_only"]
 uncompiled = torch._disable_dynamo
 
 
+class Wrapper(Tensor):
+    """A host tensor with no memory of its own. A subclass says what each operation on it does."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def shaped(cls, shape: Any, stride: Any, dtype: torch.dtype) -> Any:
+        with torch.inference_mode(False):
+            return Tensor._make_wrapper_subclass(cls, shape, stride, dtype=dtype, device=torch.device("cpu"))
+
+
+def has_wrapper(types: Any) -> bool:
+    """A dispatch mode that then steps aside sees the operations on what is inside."""
+    return any(issubclass(each, Wrapper) for each in types)
+
+
 class unobserved:
     """Hide the engine's own operations from its modes, and from the user's."""
 
@@ -63,8 +79,7 @@ def is_entered(mode: TorchFunctionMode) -> bool:
 
 def outside_transforms() -> contextlib.AbstractContextManager[Any]:
     """Step out of ``torch.func``, which refuses ordinary autograd Functions."""
-    active = torch._C._are_functorch_transforms_active()
-    return temporarily_clear_interpreter_stack() if active else contextlib.nullcontext()
+    return temporarily_clear_interpreter_stack() if is_in_transform() else contextlib.nullcontext()
 
 
 def version(tensor: Tensor) -> int:
@@ -146,6 +161,20 @@ def has_compiled() -> bool:
 def gradient_hooks(tensor: Tensor) -> tuple[dict[int, Any], dict[int, Any]]:
     """The hooks that run before and after a leaf's gradient is accumulated."""
     return tensor._backward_hooks or {}, tensor._post_accumulate_grad_hooks or {}
+
+
+def register_first_hook(tensor: Tensor, hook: Callable[[Any], Any]) -> contextlib.AbstractContextManager[Any]:
+    """Ahead of those that the user has registered."""
+    earlier = dict(tensor._backward_hooks or {})
+    handle = tensor.register_hook(hook)
+    hooks = gradient_hooks(tensor)[0]
+    for key in earlier:
+        hooks[key] = hooks.pop(key)
+    return handle
+
+
+def is_in_transform() -> bool:
+    return torch._C._are_functorch_transforms_active()
 
 
 def apply_to_tensors(module: torch.nn.Module, function: Callable[[Tensor], Tensor]) -> None:

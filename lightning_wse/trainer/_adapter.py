@@ -9,6 +9,7 @@ import lightning.pytorch as pl
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch.optim import Optimizer
 
+from lightning_wse.callbacks import SparsityCallback
 from lightning_wse.callbacks._base import Outputs
 from lightning_wse.plugin._lightning import steering
 from lightning_wse.plugin._patching import swapped
@@ -54,6 +55,8 @@ class Adapter(pl.LightningModule):
         self._scope.enter_context(owner._folders.logging(owner.logging.log_level))
         self._scope.enter_context(_without_epoch_message())
         owner._give_notice()
+        for callback in owner.get_callbacks(SparsityCallback):
+            callback._expect(owner, getattr(owner.loop, "max_steps", None))
         lightning.loggers = [*lightning.loggers, *owner.loggers]
         lightning.enable_autolog_hparams = False
         # A checkpoint may be loaded inside this loop, and its tensors be trained afterwards.

@@ -11,6 +11,8 @@ from torch.optim import Optimizer
 
 from lightning_wse.plugin._checkpoint_fit import check_fit
 from lightning_wse.plugin._checkpoint_reader import CheckpointError
+from lightning_wse.sparsity._sparsifier import checked
+from lightning_wse.sparsity._stored import SUFFIX, masks_among, masks_in
 from lightning_wse.streaming._optimizer import parameters_of
 
 _PREFIX = "model."
@@ -33,6 +35,8 @@ def fitting_weights(model: Module, saved: Mapping[str, Any], source: str, *, str
         raise CheckpointError.about(
             source, f"it has none of the model's weights: {next(iter(saved), None)!r} against {next(iter(own))!r}."
         )
+    for name in masks_among(weights, own):
+        del weights[name + SUFFIX]
     check_fit(model, weights, source, strict, _WEIGHTS_ADVICE)
     return weights
 
@@ -42,6 +46,10 @@ def load_weights(model: Module, saved: Mapping[str, Any], source: str, *, strict
     # A phase that follows another in this process already has these very tensors.
     new = {name: value for name, value in weights.items() if not _is_same(value, own.get(name))}
     result = model.load_state_dict(new, strict=False)
+    # Model Zoo saves the first masks before it has applied them, and this run may be dense.
+    for name, mask in masks_in({"model": saved}, own).items():
+        if name in new:
+            own[name].masked_fill_(~checked(mask, name, own[name], f"{source} has").to(own[name].device), 0)
     missing = [name for name in result.missing_keys if name not in weights]
     for names, problem in ((missing, "keep their initial values"), (result.unexpected_keys, "are not in the model")):
         if names:

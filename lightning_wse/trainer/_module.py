@@ -22,10 +22,10 @@ from lightning_wse.trainer._adapter import Adapter
 from lightning_wse.trainer._fit import Fit
 from lightning_wse.trainer._phase import PhaseContext
 from lightning_wse.trainer._state import KEY, State
-from lightning_wse.trainer._trainer import Trainer, _check_exists, _loaders, refuse_sparsity
+from lightning_wse.trainer._trainer import Trainer, _check_exists, _loaders
 
 AUTOLOAD = "autoload"
-_ENTRIES = ("model", "optimizer", "schedulers", "global_step", "dataloader", "grad_scaler", "__metadata__")
+_ENTRIES = ("model", "optimizer", "schedulers", "global_step", "dataloader", "grad_scaler", "sparsity", "__metadata__")
 
 
 @contextlib.contextmanager
@@ -34,7 +34,7 @@ def _about(argument: str) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        if type(error) is ValueError and not str(error).startswith("schedulers: "):
+        if type(error) is ValueError and not str(error).startswith(("schedulers: ", "sparsity: ")):
             error.args = (f"{argument}: {error}",)
         raise
 
@@ -69,7 +69,7 @@ class ModelZooModule(Adapter):
         optimizer: Makes the optimizer and its parameter groups.
         schedulers: Each makes a scheduler from the optimizer.
         precision: By default float32, with no clipping.
-        sparsity: Weight sparsity is not available yet: it is checked, and training with it is refused.
+        sparsity: What `SparsityCallback` takes. By default the weights are dense.
         loop: By default one epoch.
         checkpoint: When to save, and whether to load the newest checkpoint.
         logging: How often metrics pass.
@@ -89,7 +89,7 @@ class ModelZooModule(Adapter):
         optimizer: OptimizerFactory | None = None,
         schedulers: list[Callable[[Optimizer], LRScheduler]] | None = None,
         precision: MixedPrecision | None = None,
-        sparsity: float | dict[str, Any] | list[dict[str, Any]] | None = None,
+        sparsity: float | dict[str, Any] | list[Any] | None = None,
         loop: TrainingLoop | None = None,
         checkpoint: Checkpoint | None = None,
         logging: Logging | None = None,
@@ -106,13 +106,13 @@ class ModelZooModule(Adapter):
         listed_callbacks = [*(callbacks or ()), {name: None for name in without or () if name not in of_loggers}]
         listed_loggers = [*(loggers or ()), {name: None for name in without or () if name in of_loggers}]
         owner = _HostedTrainer()
-        owner._configure(model_dir, precision, loop, checkpoint, logging, listed_callbacks, listed_loggers)
+        owner._configure(model_dir, precision, sparsity, loop, checkpoint, logging, listed_callbacks, listed_loggers)
         with _about("model"):
             owner._build_model(model, seed)
         super().__init__(owner)
         self._hosted = owner
         self.model_dir = owner.model_dir
-        self._optimizer, self._schedulers, self._sparsity, self._seed = optimizer, schedulers, sparsity, seed
+        self._optimizer, self._schedulers, self._seed = optimizer, schedulers, seed
         self._ckpt_path, self._ckpt_paths = ckpt_path, ckpt_paths
         self._phase = PhaseContext()
 
@@ -158,8 +158,6 @@ class ModelZooModule(Adapter):
                 owner._build_optimizer(self._optimizer, self._schedulers)
         if command not in ("fit", "validate", "validate_all", None):
             raise ValueError(f"A Model Zoo trainer has no `{command}`. Use fit, validate or validate_all.")
-        if command is not None:
-            refuse_sparsity(self._sparsity)
         if command == "fit":
             owner._check_fit()
         return [] if owner.optimizer is None else [owner.optimizer]

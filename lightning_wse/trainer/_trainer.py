@@ -16,7 +16,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from lightning_wse._lock import holding
-from lightning_wse.callbacks import Callback, _globals
+from lightning_wse.callbacks import Callback, SparsityCallback, _globals
 from lightning_wse.callbacks._checkpoint import Checkpoint
 from lightning_wse.callbacks._jobs import job_of
 from lightning_wse.callbacks._logging import Logging
@@ -50,7 +50,7 @@ class Trainer(Saving):
         optimizer: An optimizer, or a function of the model. Without one the Trainer only validates.
         schedulers: One or several, each a scheduler or a function of the optimizer.
         precision: By default float32, with no clipping.
-        sparsity: Weight sparsity is not available yet, so anything but None is refused.
+        sparsity: What `SparsityCallback` takes, or a function that returns it. By default the weights are dense.
         loop: By default one epoch.
         checkpoint: By default nothing is saved, and the newest checkpoint in `model_dir` is loaded.
         logging: By default every step logs.
@@ -84,8 +84,7 @@ class Trainer(Saving):
             raise TypeError(f"model must be a torch module, or a function that makes one, not {model!r}.")
         if backend is not None and not isinstance(backend, _backend.Backend):
             raise TypeError(f"backend must come from lightning_wse.backend(...), and is {backend!r}.")
-        refuse_sparsity(sparsity)
-        self._configure(model_dir, precision, loop, checkpoint, logging, callbacks, loggers)
+        self._configure(model_dir, precision, sparsity, loop, checkpoint, logging, callbacks, loggers)
         self.backend = backend or _backend.backend(str(device))
         self._notices += self.backend._settings.notices()
         self._join(self.backend._lightning())
@@ -99,6 +98,7 @@ class Trainer(Saving):
         self,
         model_dir: str | os.PathLike,
         precision: Precision | None,
+        sparsity: Any,
         loop: LoopCallback | None,
         checkpoint: Checkpoint | None,
         logging: Logging | None,
@@ -115,6 +115,7 @@ class Trainer(Saving):
         self._grad_accum = GradientAccumulation(getattr(self._loop, "grad_accum_steps", 1))
         self._machinery = (self._logging, self._precision, self._grad_accum, self._loop, self._checkpoint)
         everything = _defaults.with_defaults(_as_list(callbacks), _defaults.CALLBACKS)
+        everything = everything if sparsity is None else [SparsityCallback(sparsity), *everything]
         for each in everything:
             if isinstance(_checked("callbacks", each, pl.Callback), pl.callbacks.Checkpoint):
                 raise ValueError(
@@ -223,9 +224,9 @@ class Trainer(Saving):
             system="CS-3",
             systems=self.backend.cluster_config.num_csx,
             batch_size=workload.samples * loop.grad_accum_steps,
-            densities={},
+            steps=(steps := loop._steps(self.global_step, sized_len(opened_loader))),
         )
-        projection = project(job, loop._steps(self.global_step, sized_len(opened_loader)))
+        projection = project(job, steps)
         with self._folders.logging(self._logging.log_level):
             self.logger.info(as_text({"projection": projection}))
 
@@ -317,11 +318,6 @@ def _finalize_all() -> None:
 
 def notice_of(names: Sequence[str]) -> str:
     return f"These settings have no effect here: {'; '.join(dict.fromkeys(names))}."
-
-
-def refuse_sparsity(sparsity: Any) -> None:
-    if sparsity is not None:
-        raise ValueError("sparsity: this release cannot train with weight sparsity. Leave it out to train densely.")
 
 
 def _checked(name: str, value: Any, kind: Any) -> Any:

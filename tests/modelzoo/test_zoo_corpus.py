@@ -18,13 +18,12 @@ pytestmark = pytest.mark.usefixtures("folder")
 
 
 def shrunk(document):
-    """Smaller and shorter, and without sparsity. The rest stays as it was shipped."""
+    """Smaller and shorter. The rest stays as it was shipped."""
     trainer = document["trainer"]
     init, model = trainer["init"], trainer["init"]["model"]
     model |= {key: value for key, value in SMALL.items() if model.get(key) is not None}
     if groups := (model.get("extra_attention_params") or {}).get("num_kv_groups"):
         model["extra_attention_params"]["num_kv_groups"] = min(groups, 2)
-    init.pop("sparsity", None)
     init["loop"] = {"max_steps": 2, "eval_steps": 1}
     init["logging"] = {"log_steps": 1}
     init["checkpoint"] = {}

@@ -51,8 +51,8 @@ def assert_evals(found, evals):
 
 
 @pytest.mark.parametrize("backend", ["CPU", "CSX"])
-@pytest.mark.parametrize("name", DENSE)
-def test_dense_run(golden, shared, name, backend):
+@pytest.mark.parametrize("name", [*DENSE, "gpt2_sparse"])
+def test_whole_run(golden, shared, name, backend):
     expected, found = golden(name, backend=backend)
     assert len(found["loss"]) == 20
     assert_steps(found, expected["steps"])

@@ -30,7 +30,7 @@ MISTAKES = [
         "init.callbacks: load_checkpoint_states names 'optimiser'",
     ),
     ({"init.backend.cluster_config": {"numcsx": 1}}, "init.backend.cluster_config.numcsx: unknown key."),
-    ({"init.sparsity": 0.5}, "init.sparsity: this release cannot train with weight sparsity."),
+    ({"init.sparsity": 1.0}, "init.sparsity must be a share in [0, 1)"),
     ({"init.model_dir": "mine.py"}, "init.model_dir: "),
     ({f"{TRAIN}.data_dir": "absent"}, f"{TRAIN}: data_dir "),
     ({f"{TRAIN}.data_dir": "long"}, f"{TRAIN}: The sequences have 16 tokens, but max_position_embeddings is 8."),

@@ -321,7 +321,7 @@ def test_trainers_share_one_backend(tmp_path):
         ({"loop": TrainingLoop()}, "how long to train"),
         ({"loop": TrainingLoop(num_epochs=1, steps_per_epoch=9)}, "the loader has 5 batches"),
         ({"loop": ValidationLoop()}, "needs a TrainingLoop"),
-        ({"sparsity": 0.5}, "cannot train with weight sparsity"),
+        ({"sparsity": 1.5}, "sparsity must be a share"),
         ({"callbacks": [Checkpoint(steps=1)]}, "does nothing among `callbacks`"),
         ({"callbacks": [{"CheckLos": None}]}, "does not remove a default"),
         ({"callbacks": [Trace]}, "expected a Callback"),

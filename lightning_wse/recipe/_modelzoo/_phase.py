@@ -13,7 +13,7 @@ from lightning_wse.recipe._errors import UsageError, under_key
 from lightning_wse.recipe._modelzoo import _components
 from lightning_wse.recipe._modelzoo._components import public_path, spec
 from lightning_wse.recipe._modelzoo._sections import Section, built, listed, renamed, required, section
-from lightning_wse.recipe._modelzoo._sparsity import check_sparsity
+from lightning_wse.sparsity._configuration import configure
 from lightning_wse.trainer import ModelZooModule, _defaults
 from lightning_wse.trainer._backend import Settings
 
@@ -30,7 +30,6 @@ _MACHINERY = {
     "logging": callbacks.Logging,
 }
 _INIT = ("device", "backend", "model_dir", "model", "seed", "optimizer", "schedulers", "sparsity", *_MACHINERY)
-_WITHOUT_EFFECT = ("logsparsity",)
 
 
 class Phase:
@@ -66,7 +65,11 @@ class Phase:
     def _module(self) -> Section:
         init, arguments = self._init, {"model": self._model()}
         arguments |= {key: init[key] for key in ("model_dir", "seed", "sparsity") if init.get(key) is not None}
-        check_sparsity(init.get("sparsity"), "trainer.init.sparsity")
+        if "sparsity" in arguments:
+            try:
+                configure(arguments["sparsity"])
+            except ValueError as error:
+                raise UsageError(f"trainer.init.{error}") from None
         if init.get("optimizer") is not None:
             arguments["optimizer"] = _components.optimizer(init["optimizer"], "trainer.init.optimizer", self.notices)
         if init.get("schedulers"):
@@ -101,9 +104,7 @@ class Phase:
         for key, base in (("callbacks", pl.Callback), ("loggers", pl.loggers.Logger)):
             path = f"trainer.init.{key}"
             for name, arguments in (_components.named(each, path) for each in listed(self._init.get(key))):
-                if name.lower() in _WITHOUT_EFFECT:
-                    self.notices += [name] * (arguments is not None)
-                elif arguments is not None:
+                if arguments is not None:
                     found[key].append(_components.callback_or_logger(name, arguments, base, path))
                 elif name.lower() in defaults:
                     found["without"].append(defaults[name.lower()])

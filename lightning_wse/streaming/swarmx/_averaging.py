@@ -7,8 +7,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_wse.streaming._compact import Compact, live_gradient
 from lightning_wse.streaming._link import Link
 from lightning_wse.streaming._pager import Pager
+from lightning_wse.streaming._pattern import patterns
 from lightning_wse.streaming._sizes import MIB
 from lightning_wse.streaming._store import Store
 from lightning_wse.streaming._tensors import Layout, flatten
@@ -32,6 +34,11 @@ def buckets_of(parameters: Sequence[Tensor]) -> list[Bucket]:
     return buckets
 
 
+def _length(parameter: Tensor) -> int:
+    """Of a sparse weight, only the live entries travel."""
+    return len(patterns[parameter]) if parameter in patterns else parameter.numel()
+
+
 class Averager:
     def __init__(self, group: Group, store: Store, pager: Pager, link: Link | None) -> None:
         self._group = group
@@ -53,8 +60,8 @@ class Averager:
         made: set[int] = set()
         length = _BUCKET // dtype.itemsize
         with contextlib.nullcontext() if self._stream is None else self._stream:
-            for start in range(0, max(parameter.numel() for parameter in bucket), length):
-                sizes = [min(parameter.numel() - start, length) for parameter in bucket]
+            for start in range(0, max(map(_length, bucket)), length):
+                sizes = [min(_length(parameter) - start, length) for parameter in bucket]
                 buffer = self._staging(sum(sizes) + len(bucket), dtype)
                 *slots, users = buffer.split([*sizes, len(bucket)])
                 users.copy_(torch.tensor(used))
@@ -69,13 +76,22 @@ class Averager:
                 for index in (index for index, count in enumerate(users.tolist()) if count):
                     gradient = gradients[index]
                     if gradient is None:
-                        bucket[index].grad = home = self._store.empty(Layout.like(bucket[index]))
-                        gradient = gradients[index] = flatten(home)
+                        gradient = gradients[index] = self._new_gradient(bucket[index])
                         made.add(index)
                     self._copy(gradient[start : start + length], slots[index])
 
+    def _new_gradient(self, parameter: Tensor) -> Tensor:
+        if parameter not in patterns:
+            parameter.grad = self._store.empty(Layout.like(parameter))
+            return flatten(parameter.grad)
+        values = self._store.empty(Layout(parameter.dtype, (_length(parameter),), (1,)))
+        parameter.grad = Compact.of(patterns[parameter], values)
+        return values
+
     def _flat_gradient(self, parameter: Tensor) -> Tensor | None:
         """In the parameter's order of memory, which is the same on every rank."""
+        if parameter in patterns:
+            return live_gradient(parameter)
         gradient, layout = parameter.grad, Layout.like(parameter)
         if gradient is None:
             return None

@@ -36,6 +36,8 @@ class WriteGuard(TorchDispatchMode):
             self._lifted = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if types and _torch.has_wrapper(types):
+            return NotImplemented
         kwargs = kwargs or {}
         if isinstance(func, OpOverload) and not self._lifted and not _operators.is_blind(func):
             written = [*_operators.declared_writes(func, args, kwargs), *_operators.undeclared_writes(func, args)]

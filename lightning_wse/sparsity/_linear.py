@@ -1,0 +1,141 @@
+"""Runs linear layers on their live values, for speed, or so that only those cross to the device."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_wse.sparsity import _kernels
+from lightning_wse.sparsity._kernels import Choice, Matrix
+from lightning_wse.sparsity._masked import Masked
+from lightning_wse.sparsity._sparsifier import Sparsifier, from_rank_zero
+from lightning_wse.streaming import _torch
+from lightning_wse.streaming._compact import Compact
+from lightning_wse.streaming._engine import Engine
+from lightning_wse.streaming._kernels import is_handling
+from lightning_wse.streaming._pattern import Rows, places_in, rows_of
+from lightning_wse.streaming._sender import OwnFunction
+
+# Each layer's choice is made again when its density has moved by this much.
+_DRIFT = 0.02
+
+
+def _is_linear(module: nn.Module) -> bool:
+    return type(module).forward is nn.Linear.forward or _is_transposed(module)
+
+
+def _is_transposed(module: nn.Module) -> bool:
+    """GPT-2's layers keep their weight as `[inputs, outputs]`."""
+    return (type(module).__module__, type(module).__name__) == ("transformers.pytorch_utils", "Conv1D")
+
+
+class Linears:
+    def __init__(self, sparsifier: Sparsifier, model: nn.Module) -> None:
+        self._sparsifier = sparsifier
+        names = {own.weight: name for name, own in sparsifier.weights.items() if not own.is_sharded}
+        # A compiler has kernels of its own.
+        modules: Any = [] if any(map(_torch.is_compiled, model.modules())) else filter(_is_linear, model.modules())
+        self._layers = {each: names[each.weight] for each in modules if each.weight in names}
+        # By weight: the choice, and the density that it was made for.
+        self.choices: dict[str, tuple[Choice, float]] = {}
+
+    def choose(self, tokens: int, device: torch.device) -> None:
+        """Every rank calls it, and gets the first one's result."""
+        due = {}
+        for name in self._layers.values():
+            own = self._sparsifier.weights[name]
+            if own.algorithm._kernel != "auto":
+                self.choices[name] = Choice(*[own.algorithm._kernel == "sparse"] * 2), own.density
+            elif name not in self.choices or abs(self.choices[name][1] - own.density) > _DRIFT:
+                rows, width = own.weight.shape
+                due[name] = _kernels.choose((rows, width), own.density, tokens, device), own.density
+        if due:
+            self.choices |= from_rank_zero(due)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Through every module's call, since a change to the layers would be copied and pickled with them."""
+        with _torch.replace_module_call(self._call) if self._layers else contextlib.nullcontext():
+            yield
+
+    def _call(self, module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if module not in self._layers or "forward" in vars(module):
+            return call(*args, **kwargs)
+        vars(module)["forward"] = functools.partial(self._forward, module)
+        try:
+            return call(*args, **kwargs)
+        finally:
+            del vars(module)["forward"]
+
+    def _forward(self, module: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        (x,), name = (*args, *kwargs.values()), self._layers[module]
+        own, engine = self._sparsifier.weights[name], self._sparsifier.engine
+        choice = self.choices.get(name, (Choice(),))[0]
+        casts = torch.is_autocast_enabled(x.device.type)
+        # The sparse kernels have no 16-bit form, and would escape WSEPrecision's rounding.
+        if casts or is_handling() or x.dtype not in (torch.float32, torch.float64):
+            choice = Choice()
+        crosses = engine is not None and engine.copies and own.pattern is not None
+        with _torch.without_function_modes():
+            fits = module.weight is own.weight and own.weight.is_contiguous() and own.live > 0 and x.numel()
+        if not (fits and (crosses or any(choice))) or own.wants_dense_gradient or _torch.is_in_transform():
+            return type(module).forward(module, x)
+        rows = x.reshape(-1, x.shape[-1])
+        rows = rows.to(torch.get_autocast_dtype(x.device.type)) if casts else rows
+        result = _Product.apply(rows, own.weight, _Source(own, engine), choice, _is_transposed(module))
+        result = result if module.bias is None else result.add_(module.bias)
+        return result.view(*x.shape[:-1], -1)
+
+
+class _Source:
+    """Reads a weight anew for each pass, unless the device still has it, so that nothing waits for backward."""
+
+    def __init__(self, own: Masked, engine: Engine | None) -> None:
+        self._own, self._pattern = own, own.pattern
+        self._engine = engine if engine is not None and engine.copies else None
+        self._sent: list[weakref.ref[Tensor]] = []
+
+    def _places(self, weight: Tensor) -> Tensor:
+        return places_in(weight, self._own.mask()) if self._pattern is None else self._pattern.places
+
+    def matrix(self, weight: Tensor) -> Matrix:
+        (rows, width), parts = weight.shape, [part for each in self._sent if (part := each()) is not None]
+        if len(parts) < 3:
+            places = self._places(weight)
+            parts = [*rows_of(places, weight.shape), weight.detach().flatten().take(places.long())]
+            self._sent = [*map(weakref.ref, parts)]
+        starts, columns, values = parts if self._engine is None else map(self._engine.send, parts)
+        return Matrix(Rows(starts, columns), values, (rows, width))
+
+    def gradient(self, weight: Tensor, values: Tensor) -> Tensor:
+        values = values if self._engine is None else self._engine.receive(values)
+        if self._pattern is not None:
+            return Compact.of(self._pattern, values)
+        return weight.new_zeros(weight.numel()).index_copy_(0, self._places(weight).long(), values).view(weight.shape)
+
+
+class _Product(OwnFunction):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, source: _Source, choice: Choice, transposed: bool) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        ctx.plan = source, choice, transposed
+        with _torch.without_function_modes():
+            return source.matrix(weight).apply(x, transposed=transposed, sparse=choice.products)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), (source, choice, transposed) = ctx.saved_tensors, ctx.plan
+        of_input = of_weight = None
+        with _torch.without_function_modes():
+            matrix = source.matrix(weight)
+            if ctx.needs_input_grad[0]:
+                of_input = matrix.apply(gradient, transposed=not transposed, sparse=choice.products)
+            if ctx.needs_input_grad[1]:
+                sides = (x, gradient) if transposed else (gradient, x)
+                of_weight = source.gradient(weight, matrix.gradient(*sides, sparse=choice.gradient))
+        return of_input, of_weight, None, None, None
