@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -42,12 +41,7 @@ class Matrix(NamedTuple):
 
     def _transposed(self) -> "Matrix":
         starts, columns = self.rows
-        # NumPy sorts 16-bit keys by radix, in a fraction of torch's time.
-        order = (
-            torch.from_numpy(np.argsort(columns.numpy(), kind="stable"))
-            if columns.is_cpu
-            else columns.argsort(stable=True)
-        )
+        order = _stable_order(columns, self.shape[1])
         ends = columns.bincount(minlength=self.shape[1]).cumsum(0).to(starts.dtype)
         rows = Rows(F.pad(ends, (1, 0)), self._row_of_each().take(order))
         return Matrix(rows, self.values.take(order), self.shape[::-1])
@@ -57,13 +51,13 @@ class Matrix(NamedTuple):
         if not sparse:
             dense = self.values.new_zeros(self.shape[0] * self.shape[1]).index_copy_(0, self._places(), self.values)
             return x @ (dense.view(self.shape) if transposed else dense.view(self.shape).T).to(x.dtype)
-        (starts, columns), values, (outputs, inputs) = self._transposed() if transposed else self
+        (starts, columns), values, (outputs, _) = self._transposed() if transposed else self
         columns, result = columns.to(starts.dtype), x.new_empty(len(x), outputs)
-        size = _tile(x, inputs)
+        size = _tile(x)
         for part, out in zip(x.split(size), result.split(size), strict=True):
             # This is a CSR product, and on a CPU torch's fastest.
             options = {"mode": "sum", "per_sample_weights": values, "include_last_offset": True}
-            out.T.copy_(F.embedding_bag(columns, part.T.contiguous(), starts, **options))  # type: ignore[arg-type]
+            out.T.copy_(F.embedding_bag(columns, _turned(part), starts, **options))  # type: ignore[arg-type]
         return result
 
     def gradient(self, left: Tensor, right: Tensor, *, sparse: bool) -> Tensor:
@@ -74,15 +68,31 @@ class Matrix(NamedTuple):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # That CSR tensors are in beta.
             total = torch.sparse_csr_tensor(starts, columns.to(starts.dtype), torch.zeros_like(self.values), self.shape)
-            size = _tile(left, self.shape[1])
+            size = _tile(left)
             for one, other in zip(left.split(size), right.split(size), strict=True):
-                torch.sparse.sampled_addmm(total, one.T.contiguous(), other.T.contiguous().T, out=total)
+                torch.sparse.sampled_addmm(total, _turned(one), _turned(other).T, out=total)
         return total.values()
 
 
-def _tile(x: Tensor, width: int) -> int:
+def _tile(x: Tensor) -> int:
     """Tokens at a time, so that on a CPU the rows that are looked up stay in the cache."""
-    return (128 if width <= 2048 else 64) if x.is_cpu else max(len(x), 1)
+    return 64 if x.is_cpu else max(len(x), 1)
+
+
+def _turned(matrix: Tensor) -> Tensor:
+    """With a third axis, torch transposes on every core."""
+    return matrix.T[None].contiguous()[0]
+
+
+def _stable_order(keys: Tensor, bound: int) -> Tensor:
+    """NumPy sorts plain integers in a tenth of the time of torch's argsort, so each key takes its place along."""
+    if not keys.is_cpu:
+        return keys.argsort(stable=True)
+    bits = len(keys).bit_length()
+    dtype = torch.int32 if bound << bits <= 2**31 else torch.int64
+    packed = torch.arange(len(keys), dtype=dtype, device="cpu").add_(keys.to(dtype), alpha=1 << bits)
+    packed.numpy().sort()
+    return packed.bitwise_and_((1 << bits) - 1).long()
 
 
 def choose(shape: tuple[int, int], density: float, tokens: int, device: torch.device) -> Choice:

@@ -92,11 +92,11 @@ class Linears:
 
 
 class _Source:
-    """Reads a weight anew for each pass, unless the device still has it, so that nothing waits for backward."""
+    """Reads a weight anew for each pass, unless the device or autograd still has what was read."""
 
     def __init__(self, own: Masked, engine: Engine | None) -> None:
         self._own, self._pattern = own, own.pattern
-        self._engine = engine if engine is not None and engine.copies else None
+        self.engine = engine if engine is not None and engine.copies else None
         self._sent: list[weakref.ref[Tensor]] = []
 
     def _places(self, weight: Tensor) -> Tensor:
@@ -108,11 +108,11 @@ class _Source:
             places = self._places(weight)
             parts = [*rows_of(places, weight.shape), weight.detach().flatten().take(places.long())]
             self._sent = [*map(weakref.ref, parts)]
-        starts, columns, values = parts if self._engine is None else map(self._engine.send, parts)
+        starts, columns, values = parts if self.engine is None else map(self.engine.send, parts)
         return Matrix(Rows(starts, columns), values, (rows, width))
 
     def gradient(self, weight: Tensor, values: Tensor) -> Tensor:
-        values = values if self._engine is None else self._engine.receive(values)
+        values = values if self.engine is None else self.engine.receive(values)
         if self._pattern is not None:
             return Compact.of(self._pattern, values)
         return weight.new_zeros(weight.numel()).index_copy_(0, self._places(weight).long(), values).view(weight.shape)
@@ -121,18 +121,21 @@ class _Source:
 class _Product(OwnFunction):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, source: _Source, choice: Choice, transposed: bool) -> Tensor:
-        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
         ctx.plan = source, choice, transposed
         with _torch.without_function_modes():
-            return source.matrix(weight).apply(x, transposed=transposed, sparse=choice.products)
+            matrix = source.matrix(weight)
+            # Moving a device's copy out, as an activation may be, would cost more than sending it again.
+            parts = () if source.engine else (*matrix.rows, matrix.values)
+            ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight, *parts)
+            return matrix.apply(x, transposed=transposed, sparse=choice.products)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), (source, choice, transposed) = ctx.saved_tensors, ctx.plan
+        (x, weight, *parts), (source, choice, transposed) = ctx.saved_tensors, ctx.plan
         of_input = of_weight = None
         with _torch.without_function_modes():
-            matrix = source.matrix(weight)
+            matrix = Matrix(Rows(*parts[:2]), parts[2], tuple(weight.shape)) if parts else source.matrix(weight)
             if ctx.needs_input_grad[0]:
                 of_input = matrix.apply(gradient, transposed=not transposed, sparse=choice.products)
             if ctx.needs_input_grad[1]:
