@@ -35,13 +35,14 @@ def shrunk(document):
     return document
 
 
+@pytest.mark.parametrize("every", [3, pytest.param(1, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("family", FAMILIES.split())
-def test_each_file_has_its_count_and_trains_when_shrunk(shared, capsys, family):
+def test_each_file_has_its_count_and_trains_when_shrunk(shared, capsys, family, every):
     counts = json.loads((shared / "golden/parameter-counts.json").read_text())["parameters"]
     paths = sorted((shared / "corpus/modelzoo-2.4" / family).glob("*.yaml"))
     assert paths
     write_tokens("packed", packed=True)
-    for path in paths:
+    for path in (each for at, each in enumerate(paths) if at % every == 0 or "sparsity:" in each.read_text()):
         capsys.readouterr()
         run("plan", path, "--json")
         (phase,) = json.loads(capsys.readouterr().out)["phases"]
