@@ -50,7 +50,9 @@ def train(run: str, sparsity: float, steps: int, accelerator: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("levels", nargs="*", type=float, default=[0.9, 0.75, 0.5])
-    parser.add_argument("--run", default="host", choices=("host", "disk", "copy"), help="bytes are sent under copy")
+    parser.add_argument(
+        "--run", default="host", choices=("host", "disk", "copy", "roomy-copy"), help="copies send bytes"
+    )
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--accelerator", default="cpu", choices=("cpu", "cuda"))
     parser.add_argument("--one", type=float, help=argparse.SUPPRESS)

@@ -20,6 +20,7 @@ RUNS = {
     "disk": lambda: WSEStrategy(memoryx="disk"),
     "host": lambda: WSEStrategy(memoryx="host"),
     "copy": lambda: WSEStrategy(memoryx="host", transfer="copy"),
+    "roomy-copy": lambda: WSEStrategy(memoryx="host", transfer="copy", device_budget="2GiB"),
 }
 
 

@@ -47,6 +47,8 @@ class SparsityCallback(Callback):
         return {name: by_algorithm[each] for name, (_, each) in assigned(self._algorithms, model).items()}
 
     def setup(self, trainer: TrainerView) -> None:
+        if len(trainer.get_callbacks(SparsityCallback)) > 1:
+            raise ValueError("sparsity: it is given twice. Put all of the algorithms in one list.")
         strategy = getattr(trainer._lightning, "strategy", None)
         if isinstance(strategy, (strategies.FSDPStrategy, strategies.DeepSpeedStrategy)):
             raise ValueError(

@@ -16,7 +16,7 @@ from lightning_wse.formats._hf_older_keys import older_keys
 from lightning_wse.formats._hf_tokenizer import Companions
 from lightning_wse.formats._mdl_lightning import LEFT_OUT
 from lightning_wse.formats._model import Model, check_against_config, from_hugging_face
-from lightning_wse.models._deferred import Deferred, Weights
+from lightning_wse.models._deferred import Deferred, Weights, held_weights
 from lightning_wse.models._description import KEY, Description
 from lightning_wse.plugin import _checkpoint_mdl
 from lightning_wse.plugin._checkpoint_io import write_as_named
@@ -120,7 +120,7 @@ def _repack(saved: SavedModel, path: Path) -> list[str]:
     left_out = checkpoint.pop(LEFT_OUT, None)
     notices = [f"{path} has only the weights, not the {', '.join(map(str, left_out))}."] if left_out else []
     if not saved.is_lightnings and saved.description is not None:
-        _write_model(saved.model(), path, {})
+        _write_model(saved.model(), path, held_weights(_stored.masks_among(saved.state, ())))
         return notices
     if saved.given is not None:
         saved.model()  # Whether the config fits.

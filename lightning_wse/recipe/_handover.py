@@ -66,9 +66,14 @@ class Handover:
         self._shapes = shapes_of(checkpoint.get("state_dict", {}))
         large = ("state_dict", "current_model_state", "optimizer_states", "callbacks", "wse_resume", KEY)
         self._rest = {key: value for key, value in checkpoint.items() if key not in large}
-        carried = {_stored.MASKS: "model", _stored.KEY: "global_step"}
-        sparsity = {key: self._rest.pop(key) for key in carried if key in self._rest}
-        self._sparsity = {key: each for key, each in sparsity.items() if carried[key] in self._carry and not resuming}
+        entry = self._rest.pop(_stored.KEY, None)
+        masks = self._rest.pop(_stored.MASKS, None) or _stored.masks_among(self._weights, outline.shapes)
+        shapes = outline.shapes if outline.is_complete else self._shapes
+        # A weight that starts afresh gets a new mask too.
+        masks = {name: each for name, each in masks.items() if name in self._weights and shapes.get(name) == each.shape}
+        self._sparsity = (
+            {} if resuming else {_stored.MASKS: masks, _stored.KEY: entry if "global_step" in self._carry else None}
+        )
         saved = checkpoint.get("optimizer_states", []) if "optimizer" in self._carry else []
         self._states = _optimizer_state.by_slot(self._entry.get("optimizers", []), saved)
         self._undescribed = [] if "optimizers" in self._entry else saved

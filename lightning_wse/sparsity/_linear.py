@@ -48,9 +48,8 @@ class Linears:
         due = {}
         for name in self._layers.values():
             own = self._sparsifier.weights[name]
-            if own.algorithm._kernel != "auto":
-                self.choices[name] = Choice(*[own.algorithm._kernel == "sparse"] * 2), own.density
-            elif name not in self.choices or abs(self.choices[name][1] - own.density) > _DRIFT:
+            is_known = name in self.choices and abs(self.choices[name][1] - own.density) <= _DRIFT
+            if own.algorithm._kernel == "auto" and not is_known:
                 rows, width = own.weight.shape
                 due[name] = _kernels.choose((rows, width), own.density, tokens, device), own.density
         if due:
@@ -75,13 +74,21 @@ class Linears:
         (x,), name = (*args, *kwargs.values()), self._layers[module]
         own, engine = self._sparsifier.weights[name], self._sparsifier.engine
         choice = self.choices.get(name, (Choice(),))[0]
+        if own.algorithm._kernel != "auto":
+            choice = Choice(*[own.algorithm._kernel == "sparse"] * 2)
         casts = torch.is_autocast_enabled(x.device.type)
         # The sparse kernels have no 16-bit form, and would escape WSEPrecision's rounding.
         if casts or is_handling() or x.dtype not in (torch.float32, torch.float64):
             choice = Choice()
         crosses = engine is not None and engine.copies and own.pattern is not None
         with _torch.without_function_modes():
-            fits = module.weight is own.weight and own.weight.is_contiguous() and own.live > 0 and x.numel()
+            fits = (
+                module.weight is own.weight
+                and own.weight.is_contiguous()
+                and own.has_mask
+                and own.live > 0
+                and x.numel()
+            )
         if not (fits and (crosses or any(choice))) or own.wants_dense_gradient or _torch.is_in_transform():
             return type(module).forward(module, x)
         rows = x.reshape(-1, x.shape[-1])

@@ -148,7 +148,8 @@ class Masked:
             return gradient.masked_fill(~self.mask() if self._pruned is None else self._pruned_on(gradient), 0)
 
     def _set_aside(self, gradient: Tensor) -> None:
-        if self.dense_gradient is not None:
+        # The sum lasts as long as the masked one does.
+        if self.dense_gradient is not None and self.weight.grad is not None:
             self.dense_gradient += gradient.to(self.dense_gradient.device)
         else:
             self.dense_gradient = gradient.clone() if self.pattern is None else self.pattern.copy(gradient)

@@ -73,9 +73,9 @@ class Updates:
         if not isinstance(given, Mapping) or not (given.keys() <= {"freq", "start", "stop"} or [*given] == ["steps"]):
             raise ValueError(f"update takes either freq, start and stop, or steps, and is {given!r:.80}.")
         freq, start, stop = given.get("freq", 1), given.get("start") or 0, given.get("stop")
-        steps = given.get("steps", [])
+        steps = given.get("steps", [0])
         valid = _is_step(freq, 1) and _is_step(start) and (stop is None or _is_step(stop, start + 1))
-        if not (valid and isinstance(steps, list | tuple) and all(map(_is_step, steps))):
+        if not (valid and isinstance(steps, list | tuple) and steps and all(map(_is_step, steps))):
             raise ValueError(
                 f"update needs whole steps, a freq of at least 1 and a stop after its start: {given!r:.80}."
             )

@@ -144,7 +144,9 @@ class Sparsifier:
                 self.on_host(functools.partial(own.expand, [states[key]]))
 
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
-        self.on_host(functools.partial(self._advance, optimizer))
+        # A loss scaler leaves it to a fused optimizer to skip its own step.
+        if not getattr(optimizer, "found_inf", False):
+            self.on_host(functools.partial(self._advance, optimizer))
 
     def _advance(self, optimizer: Optimizer) -> None:
         trained = {each: set(parameters_of(each)) for each in self._optimizers}

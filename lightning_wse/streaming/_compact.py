@@ -72,6 +72,16 @@ class Compact(_torch.Wrapper):
                 result = func(*map_tensors(dense, args), **map_tensors(dense, kwargs))
         return first if isinstance(first, Compact) and result is first._content.tensor else result
 
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        """torch's own would swap the wrapper's memory, of which there is none."""
+        pattern = self._content.pattern
+        self._content = compacted(value, pattern)._content
+
     def numpy(self, *, force: bool = False) -> Any:
         return self._dense(for_good=True).numpy(force=force)
 

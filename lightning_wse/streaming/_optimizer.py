@@ -147,7 +147,10 @@ class PiecewiseUpdate:
                 self._step_in_slices(group, live)
             else:
                 self._step_whole(group, [live])
-        pattern.scatter(parameter, live)
+        try:
+            parameter.detach().zero_()  # Other code may have written to the pruned entries.
+        finally:
+            pattern.scatter(parameter, live)
 
     def _step_in_slices(self, group: Group, parameter: Tensor) -> None:
         assert parameter.grad is not None

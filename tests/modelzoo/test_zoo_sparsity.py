@@ -59,6 +59,8 @@ def test_a_dense_checkpoint_needs_the_option_or_a_conversion(capsys):
         torch.load("sparse.ckpt")["sparsity_masks"][WEIGHT],
     )
     assert (zeros(mask), dense[mask].min() > dense[~mask].max()) == (0.5, True)
+    run("checkpoint", "convert", "sparse.mdl", "again.ckpt")
+    assert torch.equal(torch.load("again.ckpt")["sparsity_masks"][WEIGHT], mask)
     run("fit", file, "--checkpoint_path", "sparse.mdl")
     assert torch.equal(saved(4)["model"][WEIGHT] != 0, mask)
     run("checkpoint", "convert", "model_dir/checkpoint_4.mdl", "hf")
@@ -78,3 +80,14 @@ def test_native_phases_carry_masks_and_the_plan_counts_live_entries(capsys):
     sparse, dense = json.loads(capsys.readouterr().out)["phases"]
     # A quarter of the gradient and of two moments, and an index for each live entry.
     assert dense["memoryx_bytes"] - sparse["memoryx_bytes"] == (9 - 1) * 2 * (4 * 128**2 + 3 * 128 * 352)
+
+
+def test_a_native_phase_takes_a_model_zoo_files_masks_unless_the_weight_has_changed():
+    run("config", "pull", "spdf")
+    run("fit", "spdf.yaml", "--phases.sparse.trainer.max_steps=1", "--phases.dense.trainer.max_steps=1")
+    run("checkpoint", "convert", max(Path("runs").rglob("*.ckpt")), "sparse.mdl", "--sparsity", "0.5")
+    options = ["--phases.sparse.ckpt_path=sparse.mdl", "--model.filter_size=64", "--trainer.default_root_dir=other"]
+    run("fit", "spdf.yaml", "--phases.sparse.trainer.max_steps=1", "--phases.dense.trainer.max_steps=1", *options)
+    masks = torch.load(min(Path("other").rglob("*.ckpt")))["sparsity_masks"]
+    assert torch.equal(masks[WEIGHT], load_mdl("sparse.mdl")["model"][f"{WEIGHT}_mask"])
+    assert {zeros(each) for name, each in masks.items() if "ffn" in name} == {0.75}

@@ -119,6 +119,8 @@ class Watched(Net):
         self.seen.append(torch.from_numpy(gradient.numpy().copy()))
         self.twice.weight.grad = 2 * self.twice.weight.grad
         self.loose.grad.mul_(3).clamp_(max=0.01)
+        self.turned.weight.grad.data = self.turned.weight.grad.data.sign()
+        self.turned.weight.data.add_(0.01)
 
 
 @pytest.mark.parametrize("path", ["host", "disk", "copy"])
