@@ -46,3 +46,8 @@ def hub():
             return f"{name} cannot be fetched: {error!r:.200}"
 
     return lambda name: pytest.skip(problem(name)) if problem(name) else name
+
+
+def pytest_itemcollected(item):
+    if item.get_closest_marker("slow_after_first") and any(item.callspec.indices.values()):
+        item.add_marker(pytest.mark.slow)

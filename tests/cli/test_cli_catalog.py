@@ -55,6 +55,7 @@ def test_unknown_name_lists_the_valid_ones(capsys, name):
     assert "quickstart" in refusal(capsys, "config", "pull", name).partition("Choose from")[2]
 
 
+@pytest.mark.slow
 def test_wheel_built_from_the_sdist_serves_the_recipes():
     # A copy keeps the build's litter out of the checkout.
     for folder in ("lightning_wse", "recipes"):

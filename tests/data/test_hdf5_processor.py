@@ -121,6 +121,7 @@ def test_training_carries_on_and_validation_starts_over(tmp_path, ten, reload):
     assert seen["val"] == [[0, 1, 2, 3], [4, 5, 6, 7]] * 3
 
 
+@pytest.mark.slow
 def test_ranks_share_each_batch(tmp_path, ten):
     data = HDF5DataModule(train=GptHDF5MapDataProcessor(data_dir=ten, batch_size=4))
     first, second = fit(tmp_path, data, max_steps=3, strategy="ddp_spawn", devices=2)

@@ -41,6 +41,7 @@ def assert_same(ours, theirs, atol=2e-3):
         ("granite", "plain", "plain"),
     ],
 )
+@pytest.mark.slow_after_first
 def test_every_kind_of_request(tmp_path, family, implementation, path):
     model, folder = save_model(tmp_path / "model", family), write_tasks(tmp_path / "tasks")
     options = {"max_sequence_length": 128}
@@ -49,6 +50,7 @@ def test_every_kind_of_request(tmp_path, family, implementation, path):
 
 
 @pytest.mark.parametrize("multiturn", [False, True])
+@pytest.mark.slow_after_first
 def test_examples_and_a_chat_template(tmp_path, multiturn):
     model, folder = save_model(tmp_path / "model"), write_tasks(tmp_path / "tasks")
     args = {
@@ -76,6 +78,7 @@ def on_two(model, implementation, root, args):
 
 
 @pytest.mark.parametrize("limit", [None, 1])
+@pytest.mark.slow_after_first
 def test_scenario_22_two_ranks_score_as_one(tmp_path, limit):
     model, folder = save_model(tmp_path / "model"), write_tasks(tmp_path / "tasks")
     args = {"tasks": TASKS, "include_path": folder, "limit": limit, "num_fewshot": 1}

@@ -49,6 +49,7 @@ def with_and_without(args, root):
     return all(torch.equal(runs[0][name], runs[1][name]) for name in runs[0])
 
 
+@pytest.mark.slow
 def test_scenario_22_training_on_two_ranks_goes_on_exactly(args, tmp_path):
     assert on_ranks(with_and_without, args, tmp_path) == [True, True]
 

@@ -83,6 +83,7 @@ def scored_and_trained(folder, *where):
         pytest.param("tensor", "plain", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow_after_first
 def test_scores_are_right_and_training_goes_on_exactly(tmp_path, how, implementation):
     model, folder = save_model(tmp_path / "model"), write_tasks(tmp_path / "tasks")
     expected = reference(model, folder, TASKS, limit=3)["results"]

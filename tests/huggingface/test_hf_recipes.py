@@ -102,6 +102,7 @@ def files(folder):
 
 
 @BOTH
+@pytest.mark.slow_after_first
 def test_lora_is_planned_resumed_and_merged_even_from_a_checkpoint_without_its_base(implementation, base, capsys):
     callbacks = [spec("callbacks.Lora", lora_params=LORA), export(overwrite=True)]
     path = recipe(implementation, callbacks, {"exclude_frozen_parameters": True})
@@ -141,6 +142,7 @@ def test_adapters_are_carried_between_phases_and_their_loss_is_told(base, capsys
 
 
 @BOTH
+@pytest.mark.slow_after_first
 def test_a_model_zoo_file_does_the_same(implementation, base):
     model = {"name": "lightning_wse.models.PretrainedModel", "pretrained": "base", "implementation": implementation}
     lora = {"Lora": {"lora_params": LORA}}

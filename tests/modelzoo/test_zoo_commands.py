@@ -43,6 +43,7 @@ def names(model_dir="model_dir"):
     return sorted(path.name for path in Path(model_dir).glob("*.mdl"))
 
 
+@pytest.mark.slow
 def test_validation_of_saved_checkpoints_gives_what_the_fit_logged():
     run("fit", write(VALIDATING | {"init.loop.eval_frequency": 2}))
     during = events()["validate_0/loss"]
@@ -161,6 +162,7 @@ def _fit_on_rank(where):
     run("fit", "params.yaml", "--trainer.devices=2")
 
 
+@pytest.mark.slow
 def test_two_ranks_share_each_batch(folder):  # noqa: F811
     phase = {f"init.model.{kind}dropout_rate": 0.0 for kind in ("", "embedding_", "attention_")}
     phase |= {"init.backend.backend_type": "CSX", "init.optimizer": {"SGD": {}}}

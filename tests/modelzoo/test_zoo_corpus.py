@@ -35,7 +35,7 @@ def shrunk(document):
     return document
 
 
-@pytest.mark.parametrize("every", [3, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("every", [100, pytest.param(1, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("family", FAMILIES.split())
 def test_each_file_has_its_count_and_trains_when_shrunk(shared, capsys, family, every):
     counts = json.loads((shared / "golden/parameter-counts.json").read_text())["parameters"]

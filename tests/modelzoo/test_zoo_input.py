@@ -43,6 +43,7 @@ MISTAKES = [
 
 @pytest.mark.usefixtures("folder")
 @pytest.mark.parametrize(("changes", "message"), MISTAKES, ids=[message[:40] for _, message in MISTAKES])
+@pytest.mark.slow_after_first
 def test_a_mistake_in_the_second_phase(capsys, changes, message):
     write_tokens("long", length=16)
     assert refusal(capsys, "fit", write({}, changes)).startswith(f"params.yaml: phase 2: trainer.{message}")

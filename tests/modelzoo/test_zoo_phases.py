@@ -42,6 +42,7 @@ def test_cosine_then_constant_is_one_run_with_a_rate_that_changes():
 
 
 @pytest.mark.parametrize("backend", [{"backend_type": "CPU"}, {"backend_type": "CSX", "memoryx": "disk"}])
+@pytest.mark.slow_after_first
 def test_weights_and_moments_stay_where_they_are(backend):
     phase = {"init.backend": backend, "init.callbacks": [{"mine.Addresses": {}}], "init.checkpoint": GONE}
     run("fit", write(phase, phase | CONSTANT))
@@ -61,6 +62,7 @@ def test_two_equal_phases_train_as_one_long_one():
 @pytest.mark.parametrize(
     ("stop", "states"), [("crash at 5", "all"), ("crash at 8", "model,global_step"), ("signal at 7", "all")]
 )
+@pytest.mark.slow_after_first
 def test_a_rerun_skips_what_is_finished_and_resumes_exactly(monkeypatch, capsys, stop, states):
     write_tokens("other", seed=5)
     second = CSX | CONSTANT | loading(states, {"mine.Stop": {}}) | {"fit.train_dataloader.data_dir": "other"}
@@ -97,6 +99,7 @@ def test_a_phase_starts_from_a_checkpoint_that_an_earlier_one_saves():
     assert events("second")["loss"][:2] == events()["loss"][2:]
 
 
+@pytest.mark.slow
 def test_the_converted_file_and_the_saved_ones_run_again():
     run("fit", write({}, CONSTANT | {"fit.train_dataloader.batch_size": 2}))
     run("config", "convert", "params.yaml", "-o", "native.yaml")
@@ -109,6 +112,7 @@ def test_the_converted_file_and_the_saved_ones_run_again():
     assert events("first")["loss"] == events()["loss"][:4]
 
 
+@pytest.mark.slow
 def test_a_second_live_run_is_refused():
     Path("model_dir").mkdir()
     with holding(Path("model_dir")):

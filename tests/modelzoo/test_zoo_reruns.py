@@ -17,6 +17,7 @@ def steps():
 
 
 @pytest.mark.parametrize("edit", [{"init.optimizer.AdamW.weight_decay": 0.2}, {"fit.train_dataloader.batch_size": 2}])
+@pytest.mark.slow_after_first
 def test_a_phase_that_another_has_built_on_cannot_be_edited(capsys, edit):
     run("fit", write({}, {}))
     message = refusal(capsys, "fit", write(edit, {}))
@@ -41,6 +42,7 @@ def test_an_edited_finished_run_takes_its_steps_again_from_the_newest_checkpoint
     assert f"trainer.{next(iter(edit))} changed since this phase finished" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_an_edited_last_phase_starts_from_the_one_before():
     edit = {"fit.train_dataloader.batch_size": 2}
     run("fit", write({}, {}))

@@ -118,6 +118,7 @@ def on_each_path():
     return [[on_one_rank(path, name) for path in ("plain", SMALL)] for name in ("AdamW", "Adafactor")]
 
 
+@pytest.mark.slow
 def test_two_ranks_share_the_state_and_match_ddp():
     for rank in on_ranks(on_each_path):
         for ddp, streamed in rank:

@@ -70,6 +70,7 @@ def best_of_three(test):
 
 @pytest.mark.parametrize(("tier", "name"), [("host", "a.ckpt"), ("disk", "a.ckpt"), ("disk", "a.mdl")])
 @best_of_three
+@pytest.mark.slow_after_first
 def test_scenario_15_saving_resuming_and_testing_make_no_copy(tier, name, tmp_path):
     trainer, module = start(tier, 1.0)
     trainer.fit(module, batches(1))

@@ -57,6 +57,7 @@ def test_by_name_and_by_instance(options):
 @pytest.mark.parametrize("path", ["host", "disk", "copy"])
 @pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed", "bf16-true", "64-true"])
 @pytest.mark.parametrize("born", [True, False], ids=["born", "converted"])
+@pytest.mark.slow_after_first
 def test_each_precision_matches_the_plain_run(born, precision, path):
     def run(each, **options):
         model = MODELS["llama"]

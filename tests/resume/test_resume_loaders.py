@@ -109,6 +109,7 @@ def test_a_loader_continues(tmp_path, kind):
 
 
 @pytest.mark.parametrize("kind", IN_WORKERS)
+@pytest.mark.slow_after_first
 def test_workers_continue(tmp_path, kind):
     check_resumes(tmp_path, lambda: Job(IN_WORKERS[kind]), ENDS, (0, 6, 10))
 

@@ -14,6 +14,7 @@ from torch.nn.utils import get_total_norm
 from zoo import MLP, WIDTH, Matrices, error, features
 
 
+@pytest.mark.slow
 def test_scenario_01_it_trains_with_no_compiler_and_builds_nothing(tmp_path):
     report = run_python(f"""
         import os

@@ -10,6 +10,7 @@ from harness import PATHS, Task, assert_same, python_command, scratch_mappings, 
 from zoo import MLP
 
 
+@pytest.mark.slow
 def test_two_jobs_that_share_a_folder_do_not_disturb_each_other(tmp_path):
     path = PATHS["disk"] | {"memoryx_dir": str(tmp_path)}
     # The other job takes a step for each line that it is sent, so the two interleave in a known order.

@@ -111,6 +111,7 @@ def test_the_tuner_finds_the_same_batch_size(path, request):
     assert matches_plain(tune, path, "scale_batch_size").batch_size == 8
 
 
+@pytest.mark.slow
 def test_spawned_workers_change_nothing():
     data = batches(2, num_workers=1, multiprocessing_context="spawn")
     assert_same(train("disk", data=data), train("plain", data=batches(2)))

@@ -41,6 +41,7 @@ def trainer(tmp_path):
 
 
 @pytest.mark.parametrize("build", [llama, encoder, one_table, truncated])
+@pytest.mark.slow_after_first
 def test_weights_are_born_on_disk_with_the_values_of_a_plain_run(build, trainer, tmp_path):
     torch.manual_seed(3)
     with peak_growth() as growth, trainer.init_module():

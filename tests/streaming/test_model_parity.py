@@ -42,6 +42,7 @@ def test_a_model_built_beforehand_is_moved_in(model, path):
 @pytest.mark.parametrize(
     "model", ["llama", "entangled", "experts", "inner-step", "jacobian", "self-editing", "odd-layouts"]
 )
+@pytest.mark.slow_after_first
 def test_a_budget_smaller_than_every_weight_needs_no_tuning(model, transfer):
     streamed = run({"memoryx": "disk", "device_budget": "16KiB", "transfer": transfer}, model)
     assert_same(streamed, plain(model), exact=transfer == "auto")

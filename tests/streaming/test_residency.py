@@ -48,6 +48,7 @@ class Sampler(L.Callback):
 
 
 @pytest.mark.parametrize(("budget", "hidden"), [(2 * MIB, 256), (64 * MIB, 1024)], ids=["small-pages", "huge-pages"])
+@pytest.mark.slow_after_first
 def test_mapped_bytes_stay_within_the_budget(budget, hidden, tmp_path):
     sampler = Sampler(tmp_path)
     path = {"memoryx": "disk", "memoryx_dir": tmp_path, "device_budget": budget}
@@ -82,6 +83,7 @@ class Census(TorchDispatchMode):
 
 @pytest.mark.parametrize("transfer", ["auto", "copy"])
 @pytest.mark.parametrize(("model", "depth"), [(MLP, 60), (Siamese, 30)], ids=["one-pass", "three-passes"])
+@pytest.mark.slow_after_first
 def test_activations_copies_and_partial_gradients_stay_within_the_budget(model, depth, transfer, tmp_path):
     def peak(budget):
         census = Census(tmp_path)
@@ -117,6 +119,7 @@ class HugeTable(nn.Module):
 
 @pytest.mark.parametrize("transfer", ["auto", pytest.param("copy", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("tied", [False, True], ids=["alone", "tied"])
+@pytest.mark.slow_after_first
 def test_scenario_12_a_table_far_larger_than_the_budget_needs_no_tuning(tied, transfer):
     def run(path):
         return train(path, lambda: Task(lambda: HugeTable(tied)), data=batches(2), gradient_clip_val=0.01)

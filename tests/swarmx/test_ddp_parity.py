@@ -153,10 +153,12 @@ JOBS = {
 
 
 @pytest.mark.parametrize("job", sorted(JOBS.keys() - {"experts", "experts-sgd", "mlp-sgd", "tied"}))
+@pytest.mark.slow_after_first
 def test_two_ranks_match_ddp_bit_for_bit(job):
     on_ranks(compare, "JOBS", job, ["host", "copy-from-disk"])
 
 
+@pytest.mark.slow
 def test_scenario_05_one_norm_is_taken_after_accumulating_and_averaging():
     on_ranks(compare, "JOBS", "tied", list(PATHS))
 
@@ -166,6 +168,7 @@ def test_scenario_10_ranks_use_different_experts_and_one_gets_no_tokens():
 
 
 @pytest.mark.parametrize(("job", "ranks", "nodes"), [("experts-sgd", 3, 1), ("mlp-sgd", 3, 1), ("mlp-sgd", 4, 2)])
+@pytest.mark.slow_after_first
 def test_more_ranks_match_ddp(job, ranks, nodes):
     # A sum of three terms depends on their order.
     on_ranks(compare, "JOBS", job, ["host", "disk"], False, ranks=ranks, nodes=nodes)
@@ -266,6 +269,7 @@ HOOKS = {
 
 
 @pytest.mark.parametrize("hook", HOOKS)
+@pytest.mark.slow_after_first
 def test_a_hook_that_every_rank_runs_takes_effect_once(hook):
     on_ranks(compare, "HOOKS", hook, ["disk", "copy"])
 

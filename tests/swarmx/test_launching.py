@@ -52,6 +52,7 @@ def test_lightnings_launcher(tmp_path):
     assert run_together(tmp_path, [[]], devices=2) == ["rank 0 of 2 on node 0", "rank 1 of 2 on node 0"]
 
 
+@pytest.mark.slow
 def test_two_nodes_under_torchrun(tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     commands = [[*torchrun, f"--node-rank={node}"] for node in range(2)]
@@ -131,6 +132,7 @@ def test_every_rank_ends_and_shows_the_error_of_one(where, culprit):
         assert number == culprit or f"Rank {culprit} failed" in log
 
 
+@pytest.mark.slow
 def test_ranks_end_even_if_the_one_that_failed_waits_for_them_but_not_while_it_saves(tmp_path):
     codes, logs, _ = launch(failing_and_saving, tmp_path, seconds=60)
     assert codes == [1, 2]  # The file was there when rank 1 left.
@@ -177,6 +179,7 @@ def stalled():
     rank_trainer({"timeout": timedelta(seconds=4)}, max_steps=1).fit(module, batches())
 
 
+@pytest.mark.slow
 def test_a_rank_waits_no_longer_than_the_timeout():
     codes, logs, _ = launch(stalled, seconds=60)
     assert codes == [1, 1]
