@@ -12,7 +12,7 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 
 from lightning_wse.callbacks._base import Outputs
-from lightning_wse.callbacks._workloads import is_ours
+from lightning_wse.callbacks._workloads import is_ours, tensors_of
 from lightning_wse.loggers._rates import samples_in
 from lightning_wse.models._decoder import Decoder
 from lightning_wse.models._loss import NO_LABEL, NUM_TOKENS
@@ -50,15 +50,9 @@ def _decoders(model: nn.Module, batch: Any) -> list[Decoder | TransformersDecode
     return [each for each in model.modules() if isinstance(each, (Decoder, TransformersDecoder))]
 
 
-def _arrays(value: Any) -> list[Any]:
-    found: list[Any] = []
-    apply_to_collection(value, _ARRAYS, lambda each: found.append(each) or each, allow_frozen=True)  # type: ignore[func-returns-value]
-    return found
-
-
 def _is_by_sample(items: Sequence[Any], count: int) -> bool:
     """Whether it has an item for each sample, and not for each field."""
-    return len(items) == count and {each.shape[:1] for each in _arrays([*items])} != {(count,)}
+    return len(items) == count and {each.shape[:1] for each in tensors_of([*items], _ARRAYS)} != {(count,)}
 
 
 def _rebuilt(like: Any, items: list[Any]) -> Any:
@@ -90,8 +84,8 @@ def _weights(model: nn.Module, batch: Any, batches: list[Any]) -> list[float]:
             each.config.moe or each.config.loss_scaling != "num_tokens" for each in decoders
         )
         return [samples_in(each) if by_rows else float(each["attention_mask"].sum()) for each in batches]
-    for labels in _arrays(batch):
-        if isinstance(labels, Tensor) and labels.dtype in (torch.int32, torch.int64) and (labels == NO_LABEL).any():
+    for labels in tensors_of(batch):
+        if labels.dtype in (torch.int32, torch.int64) and (labels == NO_LABEL).any():
             # transformers' causal models shift the labels, and so never score the first.
             shifts = any(type(each).__name__.endswith(("ForCausalLM", "LMHeadModel")) for each in model.modules())
             parts = labels.split([*map(samples_in, batches)])

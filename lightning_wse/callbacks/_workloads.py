@@ -27,9 +27,9 @@ class Uncountable(Exception):
     pass
 
 
-def tensors_of(batch: Any) -> list[Tensor]:
+def tensors_of(batch: Any, kinds: Any = Tensor) -> list[Tensor]:
     found: list[Tensor] = []
-    apply_to_collection(batch, Tensor, lambda each: found.append(each) or each, allow_frozen=True)  # type: ignore[func-returns-value]
+    apply_to_collection(batch, kinds, lambda each: found.append(each) or each, allow_frozen=True)  # type: ignore[func-returns-value]
     return found
 
 

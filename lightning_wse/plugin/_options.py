@@ -16,3 +16,9 @@ def check_positive(**numbers: object) -> None:
     for name, number in numbers.items():
         if number is not None and not (isinstance(number, (int, float)) and number > 0):
             raise ValueError(f"{name} must be a positive number, not {number!r}.")
+
+
+def check_scaling(factor: object, steps_per_increase: int, initial: object, least: object, most: object) -> None:
+    check_counts(1, steps_per_increase=steps_per_increase)
+    check_positive(loss_scaling_factor=None if factor == "dynamic" else factor)
+    check_positive(initial_loss_scale=initial, min_loss_scale=least, max_loss_scale=most)

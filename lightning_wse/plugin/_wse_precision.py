@@ -8,7 +8,7 @@ import lightning.pytorch as pl
 from lightning.pytorch.plugins import MixedPrecision
 from torch import Tensor
 
-from lightning_wse.plugin._options import check_choice, check_counts, check_positive
+from lightning_wse.plugin._options import check_choice, check_scaling
 from lightning_wse.wafer._formats import FORMATS
 from lightning_wse.wafer._levels import Levels
 from lightning_wse.wafer._loss_scaler import LossScaler
@@ -45,11 +45,7 @@ class WSEPrecision(MixedPrecision):
         overflow_tolerance: float = 0.0,
     ) -> None:
         check_choice("fp16_type", fp16_type, FORMATS)
-        check_counts(1, steps_per_increase=steps_per_increase)
-        check_positive(loss_scaling_factor=None if loss_scaling_factor == "dynamic" else loss_scaling_factor)
-        check_positive(
-            initial_loss_scale=initial_loss_scale, min_loss_scale=min_loss_scale, max_loss_scale=max_loss_scale
-        )
+        check_scaling(loss_scaling_factor, steps_per_increase, initial_loss_scale, min_loss_scale, max_loss_scale)
         if not (isinstance(overflow_tolerance, int | float) and 0 <= overflow_tolerance < 1):
             raise ValueError(f"overflow_tolerance must be a share from 0 up to 1, not {overflow_tolerance!r}.")
         factor = loss_scaling_factor or (1.0 if fp16_type == "bfloat16" else "dynamic")

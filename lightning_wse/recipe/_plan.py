@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from lightning_wse.callbacks._jobs import densities_of
 from lightning_wse.recipe._check import Outline
 from lightning_wse.streaming._footprint import Footprint, state_bytes
-from lightning_wse.streaming._optimizer import parameters_of, steps_by_element
+from lightning_wse.streaming._optimizer import needed_whole
 from lightning_wse.streaming._pattern import MOST_DENSITY, mask_bytes
 from lightning_wse.streaming._sizes import format_size
 from lightning_wse.streaming._tensors import tensors_in
@@ -63,10 +63,12 @@ def plan_of(outline: Outline) -> dict[str, Any]:
 def _sparse_weights(outline: Outline, optimizers: Sequence[Optimizer]) -> dict[Tensor, float | None]:
     """Each one's greatest density, or None if it is only masked."""
     model, loop = outline.trained, getattr(getattr(outline.model, "_owner", None), "loop", outline.trainer)
-    whole = {each for optimizer in optimizers if not steps_by_element(optimizer) for each in parameters_of(optimizer)}
+    whole = needed_whole(optimizers)
     found = densities_of(model, outline.callbacks, max(getattr(loop, "max_steps", None) or 0, 0))
     greatest = {model.get_parameter(name): density for name, (_, density) in found.items()}
-    return {each: None if each in whole or density > MOST_DENSITY else density for each, density in greatest.items()}
+    return {
+        each: None if id(each) in whole or density > MOST_DENSITY else density for each, density in greatest.items()
+    }
 
 
 def footprint_of(plan: dict[str, Any]) -> Footprint:

@@ -30,8 +30,7 @@ from lightning_wse.streaming._norm_taking import NormTaking
 from lightning_wse.streaming._optimizer import (
     PiecewiseUpdate,
     adopt_state,
-    parameters_of,
-    steps_by_element,
+    needed_whole,
     steps_in_pieces,
 )
 from lightning_wse.streaming._pager import Pager, suits_huge_pages
@@ -270,7 +269,7 @@ class Engine:
         if self._module is None or any(optimizer is known for known in self._optimizers):
             return
         self._optimizers.append(optimizer)
-        self._whole.update(() if steps_by_element(optimizer) else map(id, parameters_of(optimizer)))
+        self._whole |= needed_whole([optimizer])
         if self.replica is not None:
             self.replica.plan([optimizer])
         self.adopt_state(optimizer)

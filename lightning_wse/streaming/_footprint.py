@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
-from lightning_wse.streaming._optimizer import parameters_of, steps_by_element
+from lightning_wse.streaming._optimizer import needed_whole
 from lightning_wse.streaming._pattern import MOST_DENSITY, mask_bytes
 from lightning_wse.streaming._sizes import format_size
 from lightning_wse.streaming._tensors import is_plain
@@ -40,7 +40,7 @@ class Footprint:
         """
         stored = [parameter for parameter in parameters if is_plain(parameter) or parameter.is_meta]
         trainable = {id(parameter): parameter for parameter in stored if parameter.requires_grad and optimizers}
-        whole = {id(each) for one in optimizers if not steps_by_element(one) for each in parameters_of(one)}
+        whole = needed_whole(optimizers)
         densities = densities or {}
         compact = {key: density for key, density in densities.items() if density <= MOST_DENSITY and key not in whole}
         return cls(

@@ -60,9 +60,10 @@ def steps_in_pieces(optimizer: Optimizer) -> bool:
     return known and not optimizer.defaults.get("differentiable") and not _torch.has_replaced_step(optimizer)
 
 
-def steps_by_element(optimizer: Optimizer) -> bool:
-    """Then it can be shown a sparse weight's live entries alone."""
-    return steps_in_pieces(optimizer) and type(optimizer) in _BY_ELEMENT
+def needed_whole(optimizers: Iterable[Optimizer]) -> set[int]:
+    """The ids of the weights whose optimizers cannot be shown the live entries alone."""
+    others = (each for each in optimizers if not (steps_in_pieces(each) and type(each) in _BY_ELEMENT))
+    return {id(parameter) for each in others for parameter in parameters_of(each)}
 
 
 def adopt_state(optimizer: Optimizer, parameters: Iterable[Any], store: Store, pager: Pager) -> None:
