@@ -34,6 +34,9 @@ class Turns(L.Callback):
         figures = {"seconds": time.perf_counter() - self.start, "memoryx": self.stats["memoryx_bytes"], "sent": sent}
         print(json.dumps(figures), flush=True)
 
+    def on_train_end(self, *_: object) -> None:
+        sys.stdin.read()  # Ending takes time from the runs that have a step left.
+
 
 def train(run: str, sparsity: float, steps: int, accelerator: str) -> None:
     trainer = make_trainer(run, steps, accelerator, [Turns(), *([SparsityCallback(sparsity)] if sparsity else [])])
