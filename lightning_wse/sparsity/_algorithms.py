@@ -72,6 +72,11 @@ class SparsityAlgorithm:
     def _check(self, name: str, weight: Tensor) -> None:
         """Raises if this weight does not suit the settings."""
 
+    def _differs(self, live: int, mask: Tensor) -> bool:
+        """Whether a saved mask would hold a static run at another level for good."""
+        sets_level = self._init_method in ("random", "topk") and not isinstance(self, DynamicSparsityAlgorithm)
+        return sets_level and abs(live - _selection.count_kept(self._target(0), mask.numel())) > 1
+
     def _target(self, step: int) -> float:
         return self._level(step, self._updates.before(step))
 

@@ -1,5 +1,6 @@
 """The three products of a linear layer, from its live values alone."""
 
+import dataclasses
 import functools
 import statistics
 import time
@@ -24,11 +25,16 @@ _MARGIN = 0.9
 class Choice(NamedTuple):
     """Whether these use sparse kernels."""
 
-    products: bool = False
+    product: bool = False
     gradient: bool = False
+    transposed_product: bool = False
+
+    def of_product(self, transposed: bool) -> bool:
+        return self.transposed_product if transposed else self.product
 
 
-class Matrix(NamedTuple):
+@dataclasses.dataclass
+class Matrix:
     rows: Rows
     values: Tensor
     shape: tuple[int, int]
@@ -39,31 +45,46 @@ class Matrix(NamedTuple):
     def _places(self) -> Tensor:
         return self._row_of_each().long().mul_(self.shape[1]).add_(self.rows.columns)
 
+    @functools.cached_property
+    def _order(self) -> Tensor:
+        """Of the entries, by column."""
+        return _stable_order(self.rows.columns, self.shape[1])
+
+    @functools.cached_property
     def _transposed(self) -> "Matrix":
         starts, columns = self.rows
-        order = _stable_order(columns, self.shape[1])
         ends = columns.bincount(minlength=self.shape[1]).cumsum(0).to(starts.dtype)
-        rows = Rows(F.pad(ends, (1, 0)), self._row_of_each().take(order))
-        return Matrix(rows, self.values.take(order), self.shape[::-1])
+        rows = Rows(F.pad(ends, (1, 0)), self._row_of_each().index_select(0, self._order))
+        return Matrix(rows, self.values.index_select(0, self._order), self.shape[::-1])
 
-    def apply(self, x: Tensor, *, transposed: bool, sparse: bool) -> Tensor:
+    def dense(self) -> Tensor:
+        return (
+            self.values.new_zeros(self.shape[0] * self.shape[1])
+            .scatter_(0, self._places(), self.values)
+            .view(self.shape)
+        )
+
+    def live_in(self, dense: Tensor) -> Tensor:
+        return dense.flatten().index_select(0, self._places()).to(self.values.dtype)
+
+    def apply(self, x: Tensor, *, transposed: bool) -> Tensor:
         """``x @ W.T``, or with ``transposed``, ``x @ W``."""
-        if not sparse:
-            dense = self.values.new_zeros(self.shape[0] * self.shape[1]).index_copy_(0, self._places(), self.values)
-            return x @ (dense.view(self.shape) if transposed else dense.view(self.shape).T).to(x.dtype)
-        (starts, columns), values, (outputs, _) = self._transposed() if transposed else self
-        columns, result = columns.to(starts.dtype), x.new_empty(len(x), outputs)
+        if transposed:
+            return self._transposed.apply(x, transposed=False)
+        starts, columns = self.rows
+        columns, result = columns.to(starts.dtype), x.new_empty(len(x), self.shape[0])
         size = _tile(x)
         for part, out in zip(x.split(size), result.split(size), strict=True):
             # This is a CSR product, and on a CPU torch's fastest.
-            options = {"mode": "sum", "per_sample_weights": values, "include_last_offset": True}
-            out.T.copy_(F.embedding_bag(columns, _turned(part), starts, **options))  # type: ignore[arg-type]
+            options = {"mode": "sum", "per_sample_weights": self.values, "include_last_offset": True}
+            out.copy_(_turned(F.embedding_bag(columns, _turned(part), starts, **options)))  # type: ignore[arg-type]
         return result
 
-    def gradient(self, left: Tensor, right: Tensor, *, sparse: bool) -> Tensor:
+    def gradient(self, left: Tensor, right: Tensor) -> Tensor:
         """The live values of ``left.T @ right``."""
-        if not sparse:
-            return (left.T @ right).flatten().take(self._places()).to(self.values.dtype)
+        if self.shape[1] > self.shape[0]:  # The side that is looked up at random has to be the one that fits the cache.
+            values = self._transposed.gradient(right, left)
+            return torch.empty_like(values).scatter_(0, self._order, values)
         starts, columns = self.rows
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # That CSR tensors are in beta.
@@ -80,8 +101,11 @@ def _tile(x: Tensor) -> int:
 
 
 def _turned(matrix: Tensor) -> Tensor:
-    """With a third axis, torch transposes on every core."""
-    return matrix.T[None].contiguous()[0]
+    """A contiguous transpose. On a CPU, shuffling one pixel's channels is the only such copy that torch vectorises."""
+    if not matrix.is_cpu:
+        return matrix.T.contiguous()
+    pixel = matrix.contiguous().view(1, 1, 1, -1).permute(0, 3, 1, 2)
+    return torch.channel_shuffle(pixel, len(matrix)).view(matrix.shape[::-1])
 
 
 def _stable_order(keys: Tensor, bound: int) -> Tensor:
@@ -111,16 +135,17 @@ def _measured(shape: tuple[int, int], density: float, count: int, device: torch.
         matrix = Matrix(rows_of(places, dense.shape), dense.flatten()[places], (rows, width))
         x, y = dense.new_ones(count, width), dense.new_ones(count, rows)
 
-        def wins(sparse: Callable[[], object], plain: Callable[[], object]) -> bool:
-            pairs = [[_seconds(each, device) for each in (sparse, plain)] for _ in range(4)]
+        def wins(sparse: Callable[[Matrix], object], plain: Callable[[], object]) -> bool:
+            # A copy has not transposed itself yet.
+            pair = (lambda: sparse(dataclasses.replace(matrix)), plain)
+            pairs = [[_seconds(each, device) for each in pair] for _ in range(4)]
             return statistics.median(ours / theirs for ours, theirs in pairs[1:]) < _MARGIN
 
+        transposes = wins(lambda own: own.apply(y, transposed=True), lambda: y @ dense)
         return Choice(
-            wins(
-                lambda: [matrix.apply(each, transposed=each is y, sparse=True) for each in (x, y)],
-                lambda: (x @ dense.T, y @ dense),
-            ),
-            wins(*(functools.partial(matrix.gradient, y, x, sparse=each) for each in (True, False))),
+            wins(lambda own: own.apply(x, transposed=False), lambda: x @ dense.T),
+            wins(lambda own: (matrix if transposes else own).gradient(y, x), lambda: (y.T @ x).take(places.long())),
+            transposes,
         )
 
 

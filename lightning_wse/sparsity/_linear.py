@@ -17,7 +17,7 @@ from lightning_wse.streaming import _torch
 from lightning_wse.streaming._compact import Compact
 from lightning_wse.streaming._engine import Engine
 from lightning_wse.streaming._kernels import is_handling
-from lightning_wse.streaming._pattern import Rows, places_in, rows_of
+from lightning_wse.streaming._pattern import Rows, gather, places_in, rows_of
 from lightning_wse.streaming._sender import OwnFunction
 
 # Each layer's choice is made again when its density has moved by this much.
@@ -75,7 +75,7 @@ class Linears:
         own, engine = self._sparsifier.weights[name], self._sparsifier.engine
         choice = self.choices.get(name, (Choice(),))[0]
         if own.algorithm._kernel != "auto":
-            choice = Choice(*[own.algorithm._kernel == "sparse"] * 2)
+            choice = Choice(*[own.algorithm._kernel == "sparse"] * 3)
         casts = torch.is_autocast_enabled(x.device.type)
         # The sparse kernels have no 16-bit form, and would escape WSEPrecision's rounding.
         if casts or is_handling() or x.dtype not in (torch.float32, torch.float64):
@@ -99,7 +99,7 @@ class Linears:
 
 
 class _Source:
-    """Reads a weight anew for each pass, unless the device or autograd still has what was read."""
+    """Reads a weight anew for each pass, unless the device still has what was read."""
 
     def __init__(self, own: Masked, engine: Engine | None) -> None:
         self._own, self._pattern = own, own.pattern
@@ -113,7 +113,7 @@ class _Source:
         (rows, width), parts = weight.shape, [part for each in self._sent if (part := each()) is not None]
         if len(parts) < 3:
             places = self._places(weight)
-            parts = [*rows_of(places, weight.shape), weight.detach().flatten().take(places.long())]
+            parts = [*rows_of(places, weight.shape), gather(weight.detach().flatten(), places)]
             self._sent = [*map(weakref.ref, parts)]
         starts, columns, values = parts if self.engine is None else map(self.engine.send, parts)
         return Matrix(Rows(starts, columns), values, (rows, width))
@@ -122,7 +122,31 @@ class _Source:
         values = values if self.engine is None else self.engine.receive(values)
         if self._pattern is not None:
             return Compact.of(self._pattern, values)
-        return weight.new_zeros(weight.numel()).index_copy_(0, self._places(weight).long(), values).view(weight.shape)
+        return weight.new_zeros(weight.numel()).scatter_(0, self._places(weight), values).view(weight.shape)
+
+
+class _Pass:
+    """A forward or a backward pass through one layer."""
+
+    def __init__(self, weight: Tensor, source: _Source, choice: Choice) -> None:
+        self._weight, self._source, self._choice = weight, source, choice
+
+    @functools.cached_property
+    def _matrix(self) -> Matrix:
+        return self._source.matrix(self._weight)
+
+    def product(self, x: Tensor, transposed: bool) -> Tensor:
+        if self._choice.of_product(transposed):
+            return self._matrix.apply(x, transposed=transposed)
+        dense = (self._matrix.dense() if self._source.engine else self._weight).to(x.dtype)
+        return x @ (dense if transposed else dense.T)
+
+    def gradient(self, left: Tensor, right: Tensor) -> Tensor:
+        if self._choice.gradient:
+            return self._source.gradient(self._weight, self._matrix.gradient(left, right))
+        dense = left.T @ right
+        # In place, the weight's own hook masks it.
+        return self._source.gradient(self._weight, self._matrix.live_in(dense)) if self._source.engine else dense
 
 
 class _Product(OwnFunction):
@@ -130,22 +154,17 @@ class _Product(OwnFunction):
     def forward(ctx: Any, x: Tensor, weight: Tensor, source: _Source, choice: Choice, transposed: bool) -> Tensor:
         ctx.plan = source, choice, transposed
         with _torch.without_function_modes():
-            matrix = source.matrix(weight)
-            # Moving a device's copy out, as an activation may be, would cost more than sending it again.
-            parts = () if source.engine else (*matrix.rows, matrix.values)
-            ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight, *parts)
-            return matrix.apply(x, transposed=transposed, sparse=choice.products)
+            ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+            return _Pass(weight, source, choice).product(x, transposed)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight, *parts), (source, choice, transposed) = ctx.saved_tensors, ctx.plan
-        of_input = of_weight = None
+        (x, weight), (source, choice, transposed) = ctx.saved_tensors, ctx.plan
+        own, of_input, of_weight = _Pass(weight, source, choice), None, None
         with _torch.without_function_modes():
-            matrix = Matrix(Rows(*parts[:2]), parts[2], tuple(weight.shape)) if parts else source.matrix(weight)
             if ctx.needs_input_grad[0]:
-                of_input = matrix.apply(gradient, transposed=not transposed, sparse=choice.products)
+                of_input = own.product(gradient, not transposed)
             if ctx.needs_input_grad[1]:
-                sides = (x, gradient) if transposed else (gradient, x)
-                of_weight = source.gradient(weight, matrix.gradient(*sides, sparse=choice.gradient))
+                of_weight = own.gradient(*((x, gradient) if transposed else (gradient, x)))
         return of_input, of_weight, None, None, None

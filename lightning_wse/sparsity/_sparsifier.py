@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import warnings
 import weakref
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -71,6 +72,16 @@ class Sparsifier:
                 own.set_mask(checked(mask, name, own.weight, "the checkpoint has"), self._states(own), self.engine)
 
         self.on_host(work)
+        if others := [
+            name for name in masks if self.weights[name].algorithm._differs(self.weights[name].live, masks[name])
+        ]:
+            own = self.weights[others[0]]
+            warnings.warn(
+                f"sparsity: {len(others)} saved masks are kept, although their level is not the one asked for. That of "
+                f"{others[0]} is {1 - own.density:.3g}, not {own.algorithm._target(0):g}. To change a level, use gmp, "
+                "or `checkpoint convert --sparsity`.",
+                stacklevel=2,
+            )
 
     def forget_masks(self, names: Sequence[str]) -> None:
         for name in names:
@@ -161,6 +172,7 @@ class Sparsifier:
         for name, own in self.weights.items():
             algorithm = own.algorithm
             if isinstance(algorithm, DynamicSparsityAlgorithm) and self.step in algorithm._updates:
+                own.fit(self._states(own))  # Some optimizers move the state of an entry that has no gradient.
                 weight = whole(own.weight.detach())
                 weight.grad = own.take_dense_gradient() if algorithm.needs_dense_gradient else None
                 self._change(

@@ -141,7 +141,7 @@ class PiecewiseUpdate:
         """The live entries stand in for the weight, so its state has only those."""
         pattern, state = patterns[parameter], self._optimizer.state[parameter]
         pattern.compact_state(state)
-        live = pattern.keep(pattern.gather(parameter))
+        live = pattern.gather(parameter)
         live.grad = live_gradient(parameter)
         with self._showing([group], {live: state}):
             if live.nbytes > self._piece_bytes and self._splits(live):

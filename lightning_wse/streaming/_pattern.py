@@ -46,6 +46,11 @@ def rows_of(places: Tensor, shape: tuple[int, ...]) -> Rows:
     return Rows(starts, (places % width).to(torch.int16 if width <= 2**15 else places.dtype))
 
 
+def gather(flat: Tensor, places: Tensor, out: Tensor | None = None) -> Tensor:
+    """With ``out``, the disk tier does not take it for a lookup of a few rows."""
+    return torch.index_select(flat, 0, places, out=flat.new_empty(len(places)) if out is None else out)
+
+
 class Pattern:
     """It never changes. Whatever it makes is in MemoryX."""
 
@@ -66,13 +71,16 @@ class Pattern:
         return home
 
     def gather(self, dense: Tensor) -> Tensor:
-        """On the heap."""
         if dense.stride() != self.layout.stride:
             dense = dense.new_empty_strided(self.layout.shape, self.layout.stride).copy_(dense)
-        return flatten(dense).take(self.places.long())
+        home = self._store.empty(Layout(dense.dtype, (len(self),), (1,)))
+        with self._pager.holding(
+            [each for each in (dense, self.places) if self._store.holds(each)], [home], learn=False
+        ):
+            return gather(flatten(dense), self.places, home)
 
     def scatter(self, dense: Tensor, values: Tensor) -> Tensor:
-        flatten(dense).index_copy_(0, self.places.long(), values)
+        flatten(dense).scatter_(0, self.places, values)
         return dense
 
     def expand(self, values: Tensor, *, kept: bool) -> Tensor:
@@ -90,4 +98,4 @@ class Pattern:
     def compact_state(self, state: dict[str, object]) -> None:
         for name, value in state.items():
             if isinstance(value, Tensor) and value.shape == self.layout.shape:
-                state[name] = self.keep(self.gather(value))
+                state[name] = self.gather(value)

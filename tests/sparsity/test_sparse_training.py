@@ -174,19 +174,40 @@ def test_resume_inside_the_accumulation_of_an_update_step(tmp_path):
 
 
 def test_a_resumed_run_keeps_its_kernels_and_refuses_masks_that_do_not_fit(tmp_path, monkeypatch):
-    monkeypatch.setattr(_kernels, "choose", lambda *_: _kernels.Choice(True, False))
+    monkeypatch.setattr(_kernels, "choose", lambda *_: _kernels.Choice(True, False, True))
     whole = fitted("host", TOPK, max_epochs=2)
     fitted("host", TOPK).trainer.save_checkpoint(path := tmp_path / "a.ckpt")
     monkeypatch.undo()
     resumed = fitted("host", TOPK, ckpt_path=path, max_epochs=2)
     torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
     resumed.trainer.save_checkpoint(path)
-    assert torch.load(path)["sparsity"]["kernels"]["first.weight"] == [True, False, 0.25]
+    assert torch.load(path)["sparsity"]["kernels"]["first.weight"] == [True, False, True, 0.25]
     saved = torch.load(path)
     saved["sparsity_masks"]["loose"] = torch.ones(3, dtype=torch.bool)
     torch.save(saved, path)
     with pytest.raises(ValueError, match=r"mask of loose .* shape \[3\]"):
         fitted("host", TOPK, ckpt_path=path)
+
+
+def test_a_saved_mask_of_another_level_is_named():
+    path = Path(__file__).parents[1] / "formats/v1/sparse.ckpt"
+    with pytest.warns(UserWarning, match=r"4 saved masks are kept.* is 0\.8\d*, not 0\.5"):
+        fitted("host", 0.5, ckpt_path=path, max_epochs=2)
+
+
+@pytest.mark.parametrize("path", ["host", "copy"])
+@pytest.mark.parametrize("flags", [(True, False, False), (False, True, True)])
+def test_each_product_takes_its_own_kernel(path, flags, monkeypatch):
+    monkeypatch.setattr(_kernels, "choose", lambda *_: _kernels.Choice(*flags))
+    close(fitted(path, TOPK, gradient_clip_val=0.5).state_dict(), by_hand(ADAMW)[0])
+
+
+def test_a_regrown_entry_starts_without_state_under_plain_masking_too():
+    def build():
+        return Net(functools.partial(torch.optim.Rprop, lr=0.01))
+
+    ours, plain = (fitted(path, SET, build).trainer.optimizers[0].state_dict()["state"] for path in ("host", "plain"))
+    torch.testing.assert_close(ours, plain, rtol=0, atol=0)
 
 
 def test_a_measured_choice_gives_the_dense_kernels_results():
