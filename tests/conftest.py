@@ -16,10 +16,10 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def _forget_seeds():
-    """`seed_everything` leaves them in the environment, where they would reach a later test's loader workers."""
+def _forget_seeds_and_ranks():
+    """Lightning leaves them in the environment, where they would reach a later test's loader workers, or lm-eval."""
     yield
-    for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):
+    for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS", "LOCAL_RANK", "NODE_RANK", "WORLD_SIZE"):
         os.environ.pop(name, None)
 
 
