@@ -29,6 +29,7 @@ _NOT_POINTWISE = {
     aten._softmax_backward_data,
     aten._log_softmax,
     aten._log_softmax_backward_data,
+    aten.nll_loss_backward,
 }
 _SMALLEST = 512 * KIB
 _MOST_LAYOUTS = 10_000

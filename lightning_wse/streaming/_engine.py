@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from lightning_wse.streaming import _machine, _torch
 from lightning_wse.streaming._activations import Activations
 from lightning_wse.streaming._births import adopting_new_parameters
+from lightning_wse.streaming._bottleneck import Bottleneck
 from lightning_wse.streaming._buffers import Buffers
 from lightning_wse.streaming._compiled import eager_beyond, eager_while_copying
 from lightning_wse.streaming._copying_mode import CopyingMode
@@ -38,11 +39,12 @@ from lightning_wse.streaming._paging_mode import PagingMode
 from lightning_wse.streaming._parameters import Parameters
 from lightning_wse.streaming._partial_sums import summing_in_store
 from lightning_wse.streaming._pattern import Pattern
-from lightning_wse.streaming._placement import Placement, Tier, place
+from lightning_wse.streaming._placement import Placement, Tier, most_built_in_memory, place
+from lightning_wse.streaming._recomputation import Adviser, advising
 from lightning_wse.streaming._sender import Sender
 from lightning_wse.streaming._sizes import MIB
 from lightning_wse.streaming._store import Store
-from lightning_wse.streaming._tensors import Layout, is_dense, is_plain
+from lightning_wse.streaming._tensors import Layout, is_dense, is_plain, tensors_in
 from lightning_wse.streaming.swarmx._groups import Group, Groups
 from lightning_wse.streaming.swarmx._replica import Replica
 
@@ -95,7 +97,8 @@ class Engine:
         self._paging = PagingMode(self.store, self._pager, self._buffers)
 
         self._link = Link(device, self._pager, self._meter, self.budget // 16) if self.copies else None
-        self._parameters = Parameters(self.store, self._pager, self._link)
+        self._parameters = Parameters(self.store, self._pager, self._link, self._meter.trace)
+        self._bottleneck = Bottleneck(self.store, self._meter, self.copies)
         self._copying = self._cache = None
         if self._link is not None:
             self._cache = DeviceCache(self.store, self._pager, self._link, self.budget * 3 // 8, self._meter)
@@ -108,6 +111,9 @@ class Engine:
         self.norms = NormTaking(self.store, self._pager, self._link)
 
         self._module: torch.nn.Module | None = None
+        self._has_run = False
+        # A model this small is left to torch, since bookkeeping would be a good part of its step.
+        self._is_small = False
         self._optimizers: list[Optimizer] = []
         # The ids of the weights whose optimizers need them whole.
         self._whole: set[int] = set()
@@ -125,10 +131,11 @@ class Engine:
     @contextlib.contextmanager
     def building(self) -> Iterator[None]:
         """Weights created, copied or converted in this context are born in MemoryX."""
-        if self._tier == "auto" and self._module is None:
+        if self._tier == "auto" and self._module is None and not self.store.on_disk:
             # The model's size is not known yet, so it starts in memory and moves if the weights alone grow large.
-            half = (_machine.available_memory() + self.store.used) // 2 // self._ranks_on_node
-            self.store.host_limit = min(half, self._host_cap or half)
+            memory = (_machine.available_memory() + self.store.used) // self._ranks_on_node
+            spare_disk = None if self._has_run else self.store.folder
+            self.store.host_limit = most_built_in_memory(memory, spare_disk, self._host_cap)
         try:
             with self._paging.watching(), self._paging.births(), adopting_new_parameters(self.store, self._pager):
                 yield
@@ -174,7 +181,7 @@ class Engine:
         if groups is not None:
             replica = Replica(groups, module, self.store, self._pager, self._link, self._parameters)
         own = Footprint.of(parameters, optimizers, replica.plan(optimizers) if replica else (), self.densities)
-        self.densities = {}
+        is_sparse, self.densities = bool(self.densities), {}
         own = dataclasses.replace(own, copies=bytes_of_copies(parameters, self.store))
         placement = place(self.store, self._tier, parameters, own, self._host_cap, groups.node if groups else Group())
         if self._tier == "host" and self._host_cap is not None:
@@ -183,7 +190,7 @@ class Engine:
                 "Use memoryx='disk' or 'auto' to keep within it.",
                 stacklevel=2,
             )
-        self._module = module
+        self._module, self._has_run = module, True
         self._run.enter_context(self._interrupts.catching())
         self._run.callback(self.store.shrink)
         self._run.callback(self._buffers.clear)
@@ -209,6 +216,10 @@ class Engine:
                 self._cache.before_edit = replica.loans.end
         # An earlier run's gradients are about to be dropped.
         self._parameters.refresh(parameters, gradients=False)
+        is_alone = not (self.streams or is_sparse or replica)
+        self._is_small = self._tier == "auto" and is_alone and own.total <= _CPU_BUDGET
+        if self._is_small:
+            self._parameters.refresh(())
         for optimizer in optimizers:
             self.manage(optimizer)
         if replica is not None:
@@ -223,25 +234,39 @@ class Engine:
     def stop(self) -> None:
         """Undo every hook and end every thread. The tensors stay where they are, and stay usable."""
         self._module, self._optimizers, self._whole, self.replica = None, [], set(), None
+        self._meter.trace.follow(None)
+        self._bottleneck.restart()
         self.norms.close()
         self._run.close()
 
     def refresh(self) -> None:
         """Take back the weights and gradients that user code has moved out, and take in new ones."""
-        if self._module is not None:
-            self._interrupts.raise_missed()
+        if self._module is None:
+            return
+        self._interrupts.raise_missed()
+        self._is_small &= not _torch.is_profiling()
+        if not self._is_small:
             self._parameters.refresh(self._module.parameters())
             self._pager.release_strays()
+            self._meter.trace.follow(self._module)
 
     @contextlib.contextmanager
     def computing(self) -> Iterator[None]:
         """Around a forward or a backward pass."""
         with contextlib.ExitStack() as stack:
+            stack.enter_context(self._meter.trace.computing())
+            stack.enter_context(advising(Adviser(self._prefers_recomputing, self._pager.heap.check)))
             if self.streams and not torch.is_inference_mode_enabled():
                 stack.enter_context(self._activations.saving())
             if self._copying is not None:
                 stack.enter_context(self._copying.switched(True))
             yield
+
+    def _prefers_recomputing(self, nbytes: int, is_long: bool) -> bool:
+        """A GPU computes activations again faster than it sends them. A CPU does not, so it waits for a need."""
+        if nbytes <= self.budget // 2:
+            return False
+        return self.device.type != "cpu" or is_long or nbytes > self.store.room() // 2
 
     @contextlib.contextmanager
     def _switched(self, copying: bool, births: bool) -> Iterator[None]:
@@ -273,14 +298,19 @@ class Engine:
         if self.replica is not None:
             self.replica.plan([optimizer])
         self.adopt_state(optimizer)
+        original = optimizer.step
         update = self._piecewise_step(optimizer) if steps_in_pieces(optimizer) else self._whole_step(optimizer)
 
         def step(*args: Any, **kwargs: Any) -> Any:
+            if self._is_small and not _torch.is_profiling():
+                return original(*args, **kwargs)
             # A GradScaler leaves these on the device, and a fused CPU kernel would read them without a check.
             for name in ("grad_scale", "found_inf"):
                 if isinstance(value := getattr(optimizer, name, None), Tensor):
                     setattr(optimizer, name, value.cpu())
-            return self.on_host(update, *args, births=True, **kwargs)
+            loss = self.on_host(update, *args, births=True, **kwargs)
+            self._bottleneck.after_update()
+            return loss
 
         self._run.enter_context(_torch.replace_step(optimizer, step))
 
@@ -301,7 +331,7 @@ class Engine:
         return step
 
     def _piecewise_step(self, optimizer: Optimizer) -> Callable[..., Any]:
-        update = PiecewiseUpdate(optimizer, self.store, self._pager)
+        update = PiecewiseUpdate(optimizer, self.store, self._pager, self._meter.trace)
 
         @_torch.with_step_hooks
         def step(_: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
@@ -318,6 +348,9 @@ class Engine:
         return self.store.holds(weight) and is_dense(weight) and id(weight) not in self._whole
 
     def pattern_of(self, weight: Tensor, mask: Tensor) -> Pattern:
+        if self._is_small:
+            self._is_small = False
+            self.refresh()
         return Pattern(weight, mask, self.store, self._pager)
 
     def take_in(self, tensor: Tensor) -> Tensor:
@@ -334,6 +367,10 @@ class Engine:
 
     def stats(self) -> dict[str, float]:
         meter, used = self._meter, self.store.used + self.store.disowned
+        if self._is_small and self._module is not None:
+            state = [(each, each.grad) for each in self._module.parameters()], [each.state for each in self._optimizers]
+            arrays = (each for each in tensors_in(state) if is_plain(each) and each.dim())
+            used += sum(each.nbytes for each in arrays if not self.store.holds(each))
         return {
             "memoryx_bytes": used,
             "resident_bytes": meter.resident if self.streams else used,

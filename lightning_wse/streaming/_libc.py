@@ -12,6 +12,7 @@ from typing import Literal
 PAGE = mmap.PAGESIZE
 _MAP_FIXED = 0x10
 MAP_NORESERVE = 0x4000
+_MREMAP_MAYMOVE, _MREMAP_FIXED = 1, 2
 
 Writes = Literal["shared", "private", "none"]
 
@@ -33,6 +34,8 @@ def _libc() -> ctypes.CDLL:
     libc = ctypes.CDLL(None, use_errno=True)
     libc.mmap.argtypes = [c_void_p, c_size_t, c_int, c_int, c_int, c_long]
     libc.mmap.restype = c_long
+    libc.mremap.argtypes = [c_void_p, c_size_t, c_size_t, c_int, c_void_p]
+    libc.mremap.restype = c_long
     libc.munmap.argtypes = [c_void_p, c_size_t]
     libc.madvise.argtypes = [c_void_p, c_size_t, c_int]
     libc.mincore.argtypes = [c_void_p, c_size_t, c_char_p]
@@ -65,6 +68,12 @@ def back(address: int, size: int, descriptor: int | None, writes: Writes = "shar
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
     access = mmap.PROT_READ if writes == "none" else mmap.PROT_READ | mmap.PROT_WRITE
     if _libc().mmap(address, size, access, flags | _MAP_FIXED, -1 if descriptor is None else descriptor, 0) == -1:
+        raise _last_error()
+
+
+def move(address: int, size: int, target: int) -> None:
+    """Put the pages of one mapping in the place of another."""
+    if _libc().mremap(address, size, size, _MREMAP_MAYMOVE | _MREMAP_FIXED, target) == -1:
         raise _last_error()
 
 

@@ -14,6 +14,7 @@ from lightning_wse.streaming import _torch
 from lightning_wse.streaming._meter import Meter
 from lightning_wse.streaming._pager import Pager
 from lightning_wse.streaming._sizes import KIB, MIB, round_up
+from lightning_wse.streaming._trace import Work
 from lightning_wse.streaming._worker import Worker
 
 
@@ -110,7 +111,7 @@ class Link:
             job = self._down.submit(lambda here, there: self._download(here, there, add), host, device)
             self._meter.count(streamed_out=device.nbytes)
             if device.nbytes > self._outgoing_budget:
-                self.wait(job)
+                self.wait(job, "write-back")
             else:
                 self._meter.count(resident=device.nbytes)
                 self._outgoing.append((job, device.nbytes))
@@ -137,10 +138,10 @@ class Link:
             job, nbytes = self._outgoing.popleft()
             waiting -= nbytes
             self._meter.count(resident=-nbytes)
-            self.wait(job)
+            self.wait(job, "write-back")
 
-    def wait(self, job: Future[None]) -> None:
-        with self._meter.stalled():
+    def wait(self, job: Future[None], work: Work = "read") -> None:
+        with self._meter.stalled(work):
             job.result()
 
     def settle(self) -> None:

@@ -51,6 +51,10 @@ def available_disk(folder: Path) -> int:
     return shutil.disk_usage(folder).free
 
 
+def has_disk_for(nbytes: int, folder: Path) -> bool:
+    return os.access(folder, os.W_OK) and not is_in_memory(folder) and available_disk(folder) >= nbytes
+
+
 def is_in_memory(folder: Path) -> bool:
     """Whether files in ``folder`` take up RAM."""
     mounts = [mount for mount in psutil.disk_partitions(all=True) if folder.is_relative_to(mount.mountpoint)]

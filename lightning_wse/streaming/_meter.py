@@ -5,6 +5,8 @@ import threading
 import time
 from collections.abc import Iterator
 
+from lightning_wse.streaming._trace import Trace, Work
+
 
 class Meter:
     """With ``whole``, it meters one share of the budget, and its resident bytes count there too."""
@@ -16,6 +18,8 @@ class Meter:
         self.streamed_in = 0
         self.streamed_out = 0
         self.stall_seconds = 0.0
+        self.idle_seconds = 0.0  # The part of the stalls in which the thread was not running.
+        self.trace = Trace()
         # Reentrant, because the garbage collector can report freed memory in the middle of a call.
         self._lock = threading.RLock()
 
@@ -29,9 +33,12 @@ class Meter:
             self._whole.count(resident=resident)
 
     @contextlib.contextmanager
-    def stalled(self) -> Iterator[None]:
-        start = time.perf_counter()
+    def stalled(self, work: Work = "read") -> Iterator[None]:
+        start, busy = time.perf_counter(), time.thread_time()
         try:
-            yield
+            with self.trace.span(work):
+                yield
         finally:
-            self.stall_seconds += time.perf_counter() - start
+            seconds = time.perf_counter() - start
+            self.stall_seconds += seconds
+            self.idle_seconds += seconds - (time.thread_time() - busy)

@@ -15,6 +15,7 @@ from lightning_wse.streaming._pattern import patterns
 from lightning_wse.streaming._sizes import KIB, MIB
 from lightning_wse.streaming._store import Store
 from lightning_wse.streaming._tensors import Layout, flatten, is_dense, tensors_in
+from lightning_wse.streaming._trace import Trace
 
 # Exact classes only: a subclass may look at all the parameters at once.
 _BY_ELEMENT: set[type] = {
@@ -33,6 +34,7 @@ _BY_ELEMENT: set[type] = {
 _BY_PARAMETER: set[type] = {optim.Adafactor, optim.Muon, optim.SparseAdam}
 # A piece of each of a parameter's tensors, and the update's temporaries, then fit in the processor's cache.
 _PIECE = 2 * MIB
+_MOST_HELD = 4
 
 State = dict[str, Any]
 Group = dict[str, Any]
@@ -75,8 +77,9 @@ def adopt_state(optimizer: Optimizer, parameters: Iterable[Any], store: Store, p
 class PiecewiseUpdate:
     """Shows the optimizer a part of its parameters and state at a time, and lets it step."""
 
-    def __init__(self, optimizer: Optimizer, store: Store, pager: Pager) -> None:
+    def __init__(self, optimizer: Optimizer, store: Store, pager: Pager, trace: Trace) -> None:
         self._optimizer = optimizer
+        self._trace = trace
         self._store = store
         self._pager = pager
         self._step: Callable[[], Any] = _torch.bare_step(optimizer)
@@ -91,15 +94,17 @@ class PiecewiseUpdate:
         sizes = [nbytes for _, _, nbytes in batches]
         for index in self._pager.reading_ahead(sizes, lambda at: self._tensors(batches[at][1]), READ_AHEAD // 4):
             group, parameters, nbytes = batches[index]
-            if parameters[0] in patterns:
-                self._step_live(group, parameters[0])
-            elif nbytes > self._piece_bytes and self._splits(parameters[0]):
-                self._step_in_slices(group, parameters[0])
-            else:
-                self._step_whole(group, parameters)
+            with self._trace.span("update", parameters[0]):
+                if parameters[0] in patterns:
+                    self._step_live(group, parameters[0])
+                elif nbytes > self._piece_bytes and self._splits(parameters[0]):
+                    self._step_in_slices(group, parameters[0])
+                else:
+                    self._step_whole(group, parameters)
 
     def _batches(self, skipped: Container[int]) -> Iterator[tuple[Group, list[Tensor], int]]:
         """Small parameters together, and each large one alone."""
+        layer_of = self._trace.layer_of
         for group in self._optimizer.param_groups:
             batch: list[Tensor] = []
             nbytes = 0
@@ -110,7 +115,7 @@ class PiecewiseUpdate:
                 if parameter in patterns:
                     yield group, [parameter], size
                     continue
-                if batch and nbytes + size > self._piece_bytes:
+                if batch and (nbytes + size > self._piece_bytes or layer_of(parameter) != layer_of(batch[0])):
                     yield group, batch, nbytes
                     batch, nbytes = [], 0
                 batch.append(parameter)
@@ -162,19 +167,20 @@ class PiecewiseUpdate:
             weights, gradients = flatten(parameter), flatten(parameter.grad)
             arrays = {name: flatten(value) for name, value in before.items() if is_array(value)}
             length = self._piece_bytes // parameter.itemsize // 64 * 64
-            for start in range(0, len(weights), length):
-                part = slice(start, start + length)
-                piece = weights[part]
-                piece.grad = gradients[part]
-                # Every slice advances its own copy of the step count.
-                state = {name: arrays[name][part] if name in arrays else _copy(old) for name, old in before.items()}
-                written = [piece, *(state[name] for name in arrays)]
-                with (
-                    self._pager.holding([piece.grad], written, learn=False),
-                    self._showing([group | {"params": [piece]}], {piece: state}),
-                ):
-                    self._step()
-                self._collect(parameter, part, state, before, after)
+            # Paging costs less in longer stretches than those that suit the processor's cache.
+            stride = length * max(min(self._pager.capacity_bytes // 12 // self._piece_bytes, _MOST_HELD), 1)
+            for first in range(0, len(weights), stride):
+                read, *written = (each[first : first + stride] for each in (gradients, weights, *arrays.values()))
+                with self._pager.holding([read], written, learn=False):
+                    for start in range(first, first + len(read), length):
+                        part = slice(start, start + length)
+                        piece = weights[part]
+                        piece.grad = gradients[part]
+                        # Every slice advances its own copy of the step count.
+                        state = {key: arrays[key][part] if key in arrays else _copy(old) for key, old in before.items()}
+                        with self._showing([group | {"params": [piece]}], {piece: state}):
+                            self._step()
+                        self._collect(parameter, part, state, before, after)
         if after:
             self._optimizer.state[parameter].update(after)
 

@@ -120,8 +120,9 @@ class Pager:
 
     def _evict(self, count: int) -> None:
         victims = dict(self._resident.popitem(last=False) for _ in range(count))
-        for start, end in self._runs(victims):
-            self._store.release(start, end)
+        with self._meter.trace.span("write-back") if any(victims.values()) else contextlib.nullcontext():
+            for start, end in self._runs(victims):
+                self._store.release(start, end)
         self._meter.count(resident=-len(victims) * self._frame, streamed_out=sum(victims.values()) * self._frame)
 
     def _runs(self, frames: Iterable[int]) -> Iterator[Span]:

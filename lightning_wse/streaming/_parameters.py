@@ -16,6 +16,7 @@ from lightning_wse.streaming._pager import Pager
 from lightning_wse.streaming._pattern import patterns
 from lightning_wse.streaming._store import Store
 from lightning_wse.streaming._tensors import Layout, is_plain
+from lightning_wse.streaming._trace import Trace
 
 
 class _Entry(NamedTuple):
@@ -24,7 +25,8 @@ class _Entry(NamedTuple):
 
 
 class Parameters:
-    def __init__(self, store: Store, pager: Pager, link: Link | None) -> None:
+    def __init__(self, store: Store, pager: Pager, link: Link | None, trace: Trace) -> None:
+        self._trace = trace
         self._store = store
         self._pager = pager
         self._link = link
@@ -71,7 +73,8 @@ class Parameters:
 
     def _after_gradient(self, parameter: Tensor) -> None:
         self.reached.add(id(parameter))
-        self._keep_gradient(parameter)
+        with self._trace.span("write-back", parameter):
+            self._keep_gradient(parameter)
 
     def _before_gradient(self, key: int, gradient: Tensor | None) -> None:
         self.reached.add(key)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_wse.streaming import _machine
 from lightning_wse.streaming._footprint import Footprint
-from lightning_wse.streaming._sizes import format_size
+from lightning_wse.streaming._sizes import GIB, format_size
 from lightning_wse.streaming._store import Store, lack_of_room
 from lightning_wse.streaming._tensors import is_plain
 from lightning_wse.streaming.swarmx._groups import Group
@@ -19,6 +19,7 @@ Tier = Literal["auto", "host", "disk"]
 
 # "auto" leaves the rest of the memory to activations and data loading.
 _AUTO_HOST_SHARE = 0.75
+_SMALL_MODEL, _SMALL_SHARE = GIB, 1 / 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +31,13 @@ class Placement:
 
 def prefers_host(needed: int, memory: int, host_cap: int | None) -> bool:
     return needed <= memory * _AUTO_HOST_SHARE and (host_cap is None or needed <= host_cap)
+
+
+def most_built_in_memory(memory: int, folder: Path | None, host_cap: int | None) -> int:
+    """Under "auto", a model that grows past this waits on disk, since a run that needs the disk should stay small."""
+    most = min(memory // 2, host_cap or memory)
+    early = max(_SMALL_MODEL, int(memory * _SMALL_SHARE))
+    return early if early < most and folder and _machine.has_disk_for(most, folder) else most
 
 
 def place(
@@ -44,9 +52,10 @@ def place(
     memory = min(node.gather(_machine.available_memory())) + held
     fits = prefers_host(needed.total, memory, host_cap)
     needs = f"this run needs {needed}" + (f" for the {node.size} ranks of this node" if node.size > 1 else "")
-    if tier == "host" or (tier == "auto" and fits and not any(node.gather(store.on_disk))):
+    if tier == "host" or (tier == "auto" and fits and not any(node.gather(store.stays_on_disk))):
         if needed.total > memory:
             raise lack_of_room(f"{needs}, but only {format_size(memory)} is available", None)
+        store.move_to_host()
         store.take_over(parameters)
         return Placement(None, needed, memory)
 
@@ -70,6 +79,7 @@ def place(
         raise lack_of_room(problem, store.folder)
     store.move_to_disk()
     store.reserve(own.total)
+    store.stays_on_disk = True
     return Placement(store.folder, needed, disk)
 
 

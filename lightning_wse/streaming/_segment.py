@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import itertools
 import os
 import tempfile
 import threading
@@ -32,6 +33,10 @@ class FileName(NamedTuple):
     folder: Path | None
 
 
+def _bytes_at(address: int, size: int) -> np.ndarray:
+    return np.ctypeslib.as_array(ctypes.cast(address, ctypes.POINTER(ctypes.c_uint8)), (size,))
+
+
 class Segment:
     """The mapping lasts as long as this object or any storage cut from it, so no tensor can dangle."""
 
@@ -44,7 +49,7 @@ class Segment:
         self.folder: Path | None = None
         self.is_published = False
         self._descriptor: int | None = None
-        self._bytes = np.ctypeslib.as_array(ctypes.cast(self.start, ctypes.POINTER(ctypes.c_uint8)), (span,))
+        self._bytes = _bytes_at(self.start, span)
         self._extents = Extents(self.size)
         self._discarded: list[tuple[int, int]] = []
         self._lock = threading.Lock()
@@ -82,20 +87,43 @@ class Segment:
 
     def _move_to(self, file: IO[bytes]) -> None:
         """Put a file with the same content behind the same addresses, so that every tensor and view follows."""
-        with self._lock:
-            gaps = sorted([*self._collect().free, *self._discarded, (len(self._bytes), 0)])
-        position = 0
-        for start, end in gaps:
-            file.seek(position)
-            file.write(self._bytes[position:start].data)
-            position = end
+        for start, end in self._used():
+            file.seek(start)
+            file.write(self._bytes[start:end].data)
         file.flush()
         self._map(file, "shared")
+
+    def move_to_host(self) -> None:
+        """The copy takes the file's place in one call, so that an interruption loses nothing."""
+        if self.folder is None or self._descriptor is None:
+            return
+        span = len(self._bytes)
+        address = _libc.map_memory(span, HUGE_PAGE)
+        try:
+            _libc.back(address, span, None)
+            _libc.advise(address, span, Advice.HUGEPAGE)
+            copy = _bytes_at(address, span)
+            with open(self._descriptor, "rb", closefd=False) as file:
+                for start, end in self._used():
+                    file.seek(start)
+                    file.readinto(copy[start:end].data)
+        except BaseException:
+            _libc.unmap(address, span)
+            raise
+        self.folder = self._descriptor = None
+        _libc.move(address, span, self.start)
+        self._close_file()
+
+    def _used(self) -> list[tuple[int, int]]:
+        with self._lock:
+            gaps = sorted([(0, 0), *self._collect().free, *self._discarded, (len(self._bytes), 0)])
+        return [(before[1], after[0]) for before, after in itertools.pairwise(gaps)]
 
     def _map(self, file: IO[bytes], writes: _libc.Writes) -> None:
         _libc.back(self.start, len(self._bytes), file.fileno(), writes)
         self._descriptor = os.dup(file.fileno())
-        weakref.finalize(self, os.close, self._descriptor).atexit = False
+        self._close_file = weakref.finalize(self, os.close, self._descriptor)
+        self._close_file.atexit = False
 
     def copy_on_write(self) -> None:
         """From now on edits stay in this process, where releasing a page would undo them."""

@@ -23,11 +23,12 @@ Copy = Callable[[Tensor, Tensor], object]
 
 
 class Store:
-    """Starts in host memory, and stays on disk once it has moved there."""
+    """Starts in host memory, and stays on disk once a run has used it there."""
 
     def __init__(self, folder: Path, huge_pages: bool = True) -> None:
         self.folder = folder
         self.on_disk = False
+        self.stays_on_disk = False
         # The store moves to disk rather than grow past this in host memory.
         self.host_limit: int | None = None
         self._huge_pages = huge_pages
@@ -153,6 +154,13 @@ class Store:
             for segment in self._segments:
                 self._add(segment)
 
+    def move_to_host(self) -> None:
+        with self._lock:
+            if self.on_disk:
+                self.on_disk = False
+                for segment in self._segments:
+                    segment.move_to_host()
+
     def take_over(self, tensors: Iterable[Tensor]) -> None:
         """Keep in place the tensors that an earlier store holds on this same tier."""
         addresses = [address_of(tensor) for tensor in tensors if is_plain(tensor)]
@@ -206,7 +214,9 @@ class Store:
 
     def release(self, start: int = 0, end: int = 2**64) -> None:
         """Drop an address range from memory. Safe at any moment, since the files keep the data."""
-        for segment in self._segments:
+        segments = self._segments
+        first = max(bisect.bisect(segments, start, key=_start) - 1, 0)
+        for segment in segments[first : bisect.bisect_left(segments, end, key=_start)]:
             segment.release(start, end)
 
     def shrink(self) -> None:

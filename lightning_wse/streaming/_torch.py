@@ -227,6 +227,14 @@ def newest_node() -> int:
     return torch.autograd._get_sequence_nr() - 1
 
 
+def number_of(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def is_profiling() -> bool:
+    return torch.autograd._profiler_enabled()
+
+
 def running_node() -> int | None:
     """In a backward pass, the number of the node that is at work."""
     node = torch._C._current_autograd_node()

@@ -15,6 +15,7 @@ from torch import Tensor, UntypedStorage, nn
 
 from lightning_wse.streaming import _operators, _torch
 from lightning_wse.streaming._kernels import PLACES, is_attention
+from lightning_wse.streaming._layers import layers_in
 from lightning_wse.streaming._tensors import Layout, tensors_in
 from lightning_wse.wafer._meta import Valueless
 from lightning_wse.wafer._whereabouts import Whereabouts
@@ -22,7 +23,6 @@ from lightning_wse.wafer._workload import Layer, Workload
 
 aten = torch.ops.aten
 
-_LISTS = (nn.ModuleList, nn.Sequential)
 _GRADIENT = "gradient"
 # Their results are no activations, whatever they are made from.
 _MAKE_GRADIENTS = (aten.embedding_dense_backward.default, aten.stack.default)
@@ -32,7 +32,7 @@ def count(
     twin: nn.Module, step: Callable[[], None], samples: int, length: int | None, windows: Mapping[str, int]
 ) -> Workload:
     """``step`` runs ``twin`` forward and, to train, backward. ``windows`` has the keys that some layers look at."""
-    modules = dict(_layers_in(twin, ""))
+    modules = dict(layers_in(twin))
     layers = {module: Layer(name) for name, module in modules.items()}
     names = {parameter: name for name, parameter in twin.named_parameters()}
     unclaimed = dict(names)
@@ -75,19 +75,6 @@ def _without_collection() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
-
-
-def _layers_in(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:
-    """The items of the outermost lists of modules and, around those, each module that has only its own weights."""
-    children = [(key, child) for key, child in module.named_children() if next(child.parameters(), None) is not None]
-    if not children:
-        yield name or type(module).__name__, module
-    for key, child in children:
-        path = f"{name}.{key}".lstrip(".")
-        if isinstance(module, _LISTS) and not isinstance(child, _LISTS):
-            yield path, child
-        else:
-            yield from _layers_in(child, path)
 
 
 def _fused(plain: Any, *args: Any, **kwargs: Any) -> Tensor:

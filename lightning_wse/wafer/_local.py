@@ -13,7 +13,7 @@ import torch
 from lightning_wse.streaming import _machine
 from lightning_wse.streaming._errors import MemoryXError
 from lightning_wse.streaming._footprint import Footprint
-from lightning_wse.streaming._placement import prefers_host
+from lightning_wse.streaming._placement import most_built_in_memory, prefers_host
 from lightning_wse.streaming._sizes import MIB
 from lightning_wse.wafer import _probe
 from lightning_wse.wafer._workload import Workload
@@ -73,8 +73,8 @@ def estimate(setup: Setup, state: Footprint, workload: Workload | None, samples:
         needed, available = state.total // setup.ranks + saved + working, torch.cuda.mem_get_info(setup.device)[0]
         peak = setup.ranks * _imports() + state.weights
     fits = needed <= available and peak - _imports() <= memory
-    if setup.tier == "auto" and tier == "disk":  # It builds the weights in memory, until they pass half of it.
-        peak = max(peak, _imports() + min(state.weights, setup.host_cap or memory // 2))
+    if setup.tier == "auto" and tier == "disk":
+        peak = max(peak, _imports() + min(state.weights, most_built_in_memory(memory, folder, setup.host_cap)))
     seconds = None
     if workload is not None and not fits:  # It is a matter of scale then, which needs no long probe.
         seconds = workload.flops * samples / workload.samples / _probe.product_flops(setup.device, setup.dtype)

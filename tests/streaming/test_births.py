@@ -1,6 +1,7 @@
 """A model that does not fit can be built, with the values of a plain run."""
 
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ import transformers
 from harness import MIB, Task, assert_same, batches, make_trainer, on_disk, peak_growth, scratch_mappings, train
 from torch import nn
 from zoo import MLP, MODELS
+
+from lightning_wse.streaming import _placement
 
 LLAMA = {"hidden_size": 768, "intermediate_size": 2048, "num_hidden_layers": 14, "num_attention_heads": 12}
 LLAMA |= {"vocab_size": 8192, "tie_word_embeddings": True}  # 402 MiB in all.
@@ -109,6 +112,22 @@ def test_auto_moves_to_disk_while_a_model_grows_and_views_follow(tmp_path):
     assert (first.weight.detach().numpy() == expected).all()
     row.zero_()
     assert not first.weight[5].any()
+
+
+def test_auto_builds_a_large_model_on_disk_and_brings_it_back_if_the_run_fits(monkeypatch, tmp_path):
+    monkeypatch.setattr(_placement, "_SMALL_MODEL", 2**20)
+    monkeypatch.setattr(_placement, "_SMALL_SHARE", 0)
+
+    def build():
+        module = Task(lambda: MLP(1024, 3))
+        module.was_on_disk = on_disk(module.parameters(), tmp_path)
+        return module
+
+    streamed = train({"memoryx_dir": tmp_path}, build)
+    assert streamed.was_on_disk
+    assert not scratch_mappings(tmp_path)
+    assert not [file for file in Path("/proc/self/fd").iterdir() if file.resolve().is_relative_to(tmp_path)]
+    assert_same(streamed, train("plain", build))
 
 
 def test_empty_init_skips_initialisation(trainer):

@@ -92,8 +92,8 @@ def test_auto_takes_the_disk_when_memory_is_short_and_host_is_refused(tmp_path):
 
 def test_auto_takes_host_memory_when_the_state_fits(tmp_path):
     module = train({"memoryx_dir": tmp_path})
-    assert len(module.losses) == 6
     assert not scratch_mappings(tmp_path)
+    assert_same(module, train("plain"))
 
 
 def test_a_limit_on_file_size_is_an_error_and_not_a_signal():
