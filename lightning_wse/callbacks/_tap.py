@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from lightning_wse.callbacks._base import Callback, Outputs
 from lightning_wse.callbacks._view import TrainerView
+from lightning_wse.models._parts import indifferent
 
 GRADIENT = ".grad"
 
@@ -40,7 +41,9 @@ class Tap:
         self._hooks = contextlib.ExitStack()
         for name, module in model.named_modules():
             if name and not isinstance(module, torch.jit.ScriptModule):
-                self._hooks.enter_context(module.register_forward_hook(functools.partial(self._after_module, name)))
+                hook = functools.partial(self._after_module, name)
+                is_wanted = wants(name) or wants(name + GRADIENT)
+                self._hooks.enter_context(module.register_forward_hook(hook if is_wanted else indifferent(hook)))
 
     def _after_module(self, name: str, module: Module, args: Any, output: Any) -> None:
         if torch.compiler.is_compiling() or self.paused:

@@ -10,6 +10,7 @@ from torch.nn import Module
 
 from lightning_wse.callbacks._base import Callback
 from lightning_wse.callbacks._view import TrainerView
+from lightning_wse.models._parts import indifferent
 from lightning_wse.plugin._options import check_choice
 from lightning_wse.sparsity._filters import Filter
 from lightning_wse.wafer._formats import COMPRESSIONS, Format, compress
@@ -63,9 +64,11 @@ class _Shadow:
     def __init__(self, formats: dict[str, Format]) -> None:
         self._formats = formats
 
+    @indifferent
     def cast(self, module: Module, _: Any) -> None:
         vars(module).update({name: _Compress.apply(getattr(module, name), to) for name, to in self._formats.items()})
 
+    @indifferent
     def lift(self, module: Module, *_: Any) -> None:
         for name in self._formats:
             vars(module).pop(name, None)

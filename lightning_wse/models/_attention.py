@@ -1,9 +1,12 @@
 """Attention, on torch's fused kernels."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lightning_wse.models._blockwise import BlockMask
 from lightning_wse.models._checks import check_choice, check_positive, check_rates, divide, given
 from lightning_wse.models._initializers import InitializerLike, parse_initializer
 from lightning_wse.models._masks import additive
@@ -86,7 +89,7 @@ class MultiheadAttention(nn.Module):
         q: Tensor,
         k: Tensor | None = None,
         v: Tensor | None = None,
-        attn_mask: Tensor | None = None,
+        attn_mask: Tensor | BlockMask | None = None,
         key_padding_mask: Tensor | None = None,
         *,
         is_causal: bool = False,
@@ -108,11 +111,15 @@ class MultiheadAttention(nn.Module):
         q = self._heads(self.proj_q_dense_layer(q), rotation)
         k = self._heads(self.proj_k_dense_layer(k), rotation)
         v = self._heads(self.proj_v_dense_layer(v), None)
-        mask = None if attn_mask is None else additive(attn_mask, q.dtype)
-        if key_padding_mask is not None:
-            padding = additive(key_padding_mask, q.dtype)[:, None, None]
-            mask = padding if mask is None else mask + padding
-        return self.proj_output_dense_layer(self._attend(q, k, v, mask, is_causal).transpose(1, 2).flatten(-2))
+        if isinstance(attn_mask, BlockMask):
+            result = attn_mask.apply(partial(self._attend, is_causal=False), q, k, v)
+        else:
+            mask = None if attn_mask is None else additive(attn_mask, q.dtype)
+            if key_padding_mask is not None:
+                padding = additive(key_padding_mask, q.dtype)[:, None, None]
+                mask = padding if mask is None else mask + padding
+            result = self._attend(q, k, v, mask, is_causal)
+        return self.proj_output_dense_layer(result.transpose(1, 2).flatten(-2))
 
     def _heads(self, x: Tensor, rotation: Rotation | None) -> Tensor:
         if self.clip_qkv is not None:

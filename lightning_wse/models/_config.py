@@ -70,6 +70,9 @@ class DecoderConfig:
         compute_eval_metrics: Whether evaluation also gives perplexity and accuracy.
         token_bytes: Adds bits per byte to those. The path of a `tokenizer.json`, each token's length in bytes, or
             their mean over the data.
+        recompute_activations: Whether backward computes each block's activations again, which changes no result.
+            None does so under `WSEStrategy` where they are too many to keep.
+        compile_blocks: Whether each block runs under `torch.compile`.
         initializer_range: Standard deviation of the default initializers.
         embedding_initializer: For the token and position tables.
         initializer: For the weights in the blocks that have no more specific initializer.
@@ -142,6 +145,8 @@ class DecoderConfig:
     loss_weight: float = 1.0
     compute_eval_metrics: bool = True
     token_bytes: float | list[int] | str | None = None
+    recompute_activations: bool | None = None
+    compile_blocks: bool = False
     initializer_range: float = 0.02
     embedding_initializer: InitializerSpec | None = None
     initializer: InitializerSpec | None = None

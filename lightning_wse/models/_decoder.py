@@ -8,24 +8,28 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_wse.models._attention import MultiheadAttention, softcap
+from lightning_wse.models._attention import MultiheadAttention
+from lightning_wse.models._blockwise import LONGEST_WHOLE, BlockMask
 from lightning_wse.models._config import DecoderConfig, ParallelConfig
 from lightning_wse.models._embedding import EmbeddingLayer, check_length
 from lightning_wse.models._feed_forward import FeedForwardNetwork
+from lightning_wse.models._head_loss import Finish, head_loss
 from lightning_wse.models._initializers import Initializer
-from lightning_wse.models._loss import NUM_TOKENS, check_batch, masked_cross_entropy, ratio
-from lightning_wse.models._masks import create_attention_mask
+from lightning_wse.models._loss import NUM_TOKENS, check_batch, ratio
+from lightning_wse.models._masks import mask_between
 from lightning_wse.models._metrics import EvalMetrics, TokenBytes
 from lightning_wse.models._moe import SparseMoEBlock
 from lightning_wse.models._norms import get_norm
 from lightning_wse.models._origin import Origin
 from lightning_wse.models._parametrization import DecoderInitializers, decoder_initializers
+from lightning_wse.models._parts import LONG, is_observed
 from lightning_wse.models._positions import AlibiPositionEmbeddingLayer, RelativePositionEmbeddingLayer
 from lightning_wse.models._resolution import resolve
 from lightning_wse.models._rotary import RotaryPositionEmbeddingHelper
 from lightning_wse.models._routing import Routing
 from lightning_wse.models._transformer import TransformerDecoder, TransformerDecoderLayer
 from lightning_wse.models._weights import linear, tied_linear
+from lightning_wse.streaming import _recomputation
 
 
 class Decoder(nn.Module):
@@ -63,6 +67,9 @@ class Decoder(nn.Module):
             if config.share_embedding_weights
             else linear(config.hidden_size, config.vocab_size, bias=config.use_bias_in_output, initializer=fills.head)
         )
+        if config.compile_blocks and not self.lm_head.weight.is_meta:
+            for block in self.transformer_decoder.layers:
+                block.compile()
 
     def forward(
         self,
@@ -87,8 +94,9 @@ class Decoder(nn.Module):
         input_ids, labels, mask = batch["input_ids"], batch["labels"], batch["attention_mask"]
         num_tokens = batch.get(NUM_TOKENS, num_tokens)
         routing = Routing(input_ids, mask) if config.moe else None
-        logits = self._logits(input_ids, batch.get("attention_span"), batch.get("position_ids"), routing)
-        token_losses = masked_cross_entropy(logits, labels, mask)
+        x = self._states(input_ids, batch.get("attention_span"), batch.get("position_ids"), routing)
+        losses, predictions = head_loss(self.lm_head, self._finish, x, labels, config.vocab_size, metrics is not None)
+        token_losses = losses * mask
         if config.loss_scaling == "batch_size":
             loss = token_losses.sum() * (config.loss_weight / len(labels))
         else:
@@ -96,21 +104,21 @@ class Decoder(nn.Module):
             loss = ratio(token_losses.sum(), count.to(token_losses))
         if config.moe and routing and self.training:
             loss = loss + routing.load_balancing_loss(config.moe.load_balancing_loss_coef or 0.0)
-        if metrics is not None:
-            metrics.update(logits.detach(), token_losses.detach(), labels, mask)
+        if metrics is not None and predictions is not None:
+            metrics.update(predictions, token_losses.detach(), labels, mask)
         return (loss, token_losses) if output_token_losses else loss
 
     def logits(
         self, input_ids: Tensor, *, attention_span: Tensor | None = None, position_ids: Tensor | None = None
     ) -> Tensor:
         """Next-token scores, `[batch, sequence, vocab_size]`, for ids of shape `[batch, sequence]`."""
-        return self._logits(input_ids, attention_span, position_ids, None)
+        return self._head(self._states(input_ids, attention_span, position_ids, None))
 
     def new_metrics(self) -> EvalMetrics | None:
         """Empty metrics for `forward` to update, or None without `compute_eval_metrics`."""
         return EvalMetrics(self._token_bytes.lengths) if self.config.compute_eval_metrics else None
 
-    def _logits(
+    def _states(
         self, input_ids: Tensor, span: Tensor | None, position_ids: Tensor | None, routing: Routing | None
     ) -> Tensor:
         config = self.config
@@ -123,42 +131,67 @@ class Decoder(nn.Module):
         if isinstance(helper, RotaryPositionEmbeddingHelper):
             check_length(len(positions), config.max_position_embeddings)
             rotation = helper(positions)
-        elif helper is not None:
-            bias = helper(positions, positions)
+        else:
+            bias = helper
+        routing = routing or (Routing(input_ids) if config.moe else None)
         x = self.transformer_decoder(
             self.drop_embd(x),
             tgt_mask=self._masks(positions, span, bias, _compute_type(x)),
             rotation=rotation,
-            routing=routing or (Routing(input_ids) if config.moe else None),
+            routing=routing,
+            **{"recompute": True} if self._recomputes(x) else {},
         )
-        return self._head(x)
+        if routing is not None:
+            routing._is_complete = True
+        return x
+
+    def _recomputes(self, x: Tensor) -> bool:
+        config = self.config
+        if x.is_meta or not torch.is_grad_enabled():
+            return False
+        if config.recompute_activations is not None or torch.compiler.is_compiling():
+            return bool(config.recompute_activations)
+        # Roughly what one block saves of each token.
+        width = 10 * config.hidden_size + 4 * config.filter_size * (config.moe.top_k if config.moe else 1)
+        nbytes = x.shape[:2].numel() * config.num_hidden_layers * width * _compute_type(x).itemsize
+        return _recomputation.is_advised(nbytes, x.shape[1] > LONG) and not is_observed(self.transformer_decoder)
 
     def _embedded(self, input_ids: Tensor, position_ids: Tensor | None) -> Tensor:
         x = self.embedding_ln_f(self.embedding_layer(input_ids, position_ids))
         return x if self.config.embeddings_scale == 1 else x * self.config.embeddings_scale
 
+    @property
+    def _finish(self) -> Finish:
+        return Finish(self.config.logits_scale, self.config.final_logit_softcapping)
+
     def _head(self, x: Tensor) -> Tensor:
-        config, logits = self.config, self.lm_head(x)
-        if config.logits_scale != 1:
-            logits = logits * config.logits_scale
-        return logits if config.final_logit_softcapping is None else softcap(logits, config.final_logit_softcapping)
+        return self._finish(self.lm_head(x))
 
     def _masks(
-        self, positions: Tensor, span: Tensor | None, bias: Tensor | None, dtype: torch.dtype
-    ) -> list[Tensor | None]:
+        self, positions: Tensor, span: Tensor | None, bias: nn.Module | None, dtype: torch.dtype
+    ) -> list[Tensor | BlockMask | None]:
         """Each block's mask, or None where it is plainly causal. Blocks share them."""
         config = self.config
         window, sinks = config.attention_sliding_window_length, config.attention_sink_tokens or 0
         layers = set(config.windowed_layers)
         if layers and sinks and span is not None:
             raise ValueError("attention_sink_tokens cannot be used with packed rows (attention_span).")
-        make = partial(create_attention_mask, positions, attention_span=span, bias=bias, dtype=dtype)
+        in_blocks = len(positions) > LONGEST_WHOLE and not positions.is_meta
+        biases = None if bias is None or in_blocks else bias(positions, positions)
+
+        def make(window: int | None = None, sinks: int = 0) -> Tensor | BlockMask:
+            if in_blocks:
+                return BlockMask(positions, window, sinks, span, bias)
+            return mask_between(positions, positions, window=window, sinks=sinks, span=span, bias=biases, dtype=dtype)
+
         windowed = None
         if layers and window is not None and window + sinks < len(positions):
-            windowed = make(sliding_window_length=window, sink_tokens=sinks)
+            windowed = make(window, sinks)
             if len(layers) == config.num_hidden_layers:
                 return [windowed] * config.num_hidden_layers
-        whole = None if span is None and bias is None else make()
+        # Softcapping has no fused kernel, and would hold every score.
+        is_plain = span is None and bias is None and not (in_blocks and config.attention_logit_softcapping)
+        whole = None if is_plain else make()
         windowed = whole if windowed is None else windowed
         return [windowed if index in layers else whole for index in range(config.num_hidden_layers)]
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from lightning_wse.models._lora_params import LoraConfig, LoraParams, lora_configs
+from lightning_wse.models._parts import indifferent
 
 _NAMES = ("lora_A", "lora_B")
 
@@ -119,6 +120,7 @@ class _Adapter:
     def _merges(self) -> bool:
         return self._always_merges or (self.config.merge_weights and self._can_merge and not self.layer.training)
 
+    @indifferent
     def _before_call(self, caller: nn.Module, args: Any) -> None:
         if self._merges:
             layer = self.layer
@@ -127,6 +129,7 @@ class _Adapter:
                 change = layer.lora_B @ layer.lora_A * self.config.scale
             vars(layer)["weight"] = layer.weight + (change.T if self._transposed else change)
 
+    @indifferent
     def _after_call(self, caller: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> Tensor | None:
         layer, config = self.layer, self.config
         if self._merges:

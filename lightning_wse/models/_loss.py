@@ -31,10 +31,10 @@ def check_batch(batch: Mapping[str, Tensor], vocab_size: int) -> None:
     check_indices("labels", labels.masked_fill(unlabelled, 0), "vocab_size", vocab_size)
 
 
-def masked_cross_entropy(logits: Tensor, labels: Tensor, mask: Tensor) -> Tensor:
-    """Each token's cross-entropy times its mask, in at least fp32."""
+def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    """Each token's, in at least fp32."""
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    return F.cross_entropy(logits.flatten(0, 1), labels.flatten().long(), reduction="none").view(labels.shape) * mask
+    return F.cross_entropy(logits.flatten(0, 1), labels.flatten().long(), reduction="none").view(labels.shape)
 
 
 def ratio(total: Tensor, count: Tensor) -> Tensor:

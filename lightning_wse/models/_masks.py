@@ -26,15 +26,33 @@ def create_attention_mask(
         bias: `[heads, sequence, sequence]`, for the visible keys. Otherwise they get 0.
         dtype: That of the queries.
     """
-    query, key = positions[:, None], positions
-    hidden = key > query if causal else torch.zeros_like(key, dtype=torch.bool).expand(len(key), -1)
-    if sliding_window_length is not None:
-        far = (key <= query - sliding_window_length) | (key >= query + sliding_window_length)
-        hidden = hidden | (far & (key >= (sink_tokens or 0)))
-    if attention_span is not None:
-        ended = query > (key + attention_span)[:, None, None]
+    window, sinks = sliding_window_length, sink_tokens or 0
+    return mask_between(
+        positions, positions, causal=causal, window=window, sinks=sinks, span=attention_span, bias=bias, dtype=dtype
+    )
+
+
+def mask_between(
+    queries: Tensor,
+    key: Tensor,
+    *,
+    causal: bool = True,
+    window: int | None,
+    sinks: int,
+    span: Tensor | None,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    """The part of a mask for some positions of queries and of keys. ``span`` is that of the keys."""
+    query = queries[:, None]
+    hidden = key > query if causal else torch.zeros_like(key, dtype=torch.bool).expand(len(query), -1)
+    if window is not None:
+        far = (key <= query - window) | (key >= query + window)
+        hidden = hidden | (far & (key >= sinks))
+    if span is not None:
+        ended = query > (key + span)[:, None, None]
         hidden = hidden | ended if causal else hidden | ended | ended.mT
-    visible = positions.new_zeros((1, 1, 1, 1), dtype=dtype) if bias is None else bias[None].to(dtype)
+    visible = key.new_zeros((1, 1, 1, 1), dtype=dtype) if bias is None else bias[None].to(dtype)
     return torch.where(hidden, -torch.inf, visible).contiguous()
 
 

@@ -88,9 +88,9 @@ class EvalMetrics:
         self.accuracy = AccuracyMetric()
         self.bits_per_byte = None if token_bytes is None else BitsPerByteMetric(token_bytes)
 
-    def update(self, logits: Tensor, token_losses: Tensor, labels: Tensor, mask: Tensor) -> None:
+    def update(self, predictions: Tensor, token_losses: Tensor, labels: Tensor, mask: Tensor) -> None:
         self.perplexity.update(token_losses, mask)
-        self.accuracy.update(logits.argmax(dim=-1), labels, mask)
+        self.accuracy.update(predictions, labels, mask)
         if self.bits_per_byte is not None:
             self.bits_per_byte.update(token_losses, labels, mask)
 

@@ -85,6 +85,8 @@ def _check_values(config: DecoderConfig) -> None:
     checks.check_choice("attention_type", config.attention_type, ATTENTION_TYPES)
     checks.check_choice("attention_module", config.attention_module, ("aiayn_attention", "multiquery_attention"))
     checks.check_choice("loss_scaling", config.loss_scaling, ("num_tokens", "batch_size"))
+    checks.check_choice("recompute_activations", config.recompute_activations, (True, False, None))
+    checks.check_choice("compile_blocks", config.compile_blocks, (True, False))
     for name, harmless in _UNSUPPORTED.items():
         if (value := getattr(config, name)) is not None and value not in harmless:
             raise ValueError(f"{name} is {value!r}, but only its default is supported. Remove it.")

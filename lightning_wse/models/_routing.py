@@ -26,13 +26,19 @@ class Routing:
         # For each layer, `[batch, experts]`.
         self._shares: list[Tensor] = []
         self._scores: list[Tensor] = []
+        # Set after the forward pass, since backward may run a block again.
+        self._is_complete = False
 
     def record(self, scores: Tensor, chosen: Tensor) -> None:
         """`scores` is `[batch, sequence, experts]`, and `chosen` holds `top_k` indices into its last axis."""
+        shares = (torch.zeros_like(scores).scatter(-1, chosen, 1.0) * self._weights).sum(dim=1)
+        means = (scores * self._weights).sum(dim=1)
+        if self._is_complete:
+            return
         if wanted():
             summarize_scalar(f"expert_stats/entropy_l{len(self._scores)}", _relative_entropy(scores.detach().float()))
-        self._shares.append((torch.zeros_like(scores).scatter(-1, chosen, 1.0) * self._weights).sum(dim=1))
-        self._scores.append((scores * self._weights).sum(dim=1))
+        self._shares.append(shares)
+        self._scores.append(means)
 
     def load_balancing_loss(self, coefficient: float) -> Tensor:
         """The term to add to the loss. It is least when each sequence spreads evenly over the experts."""

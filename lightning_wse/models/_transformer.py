@@ -5,12 +5,15 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from lightning_wse.models._attention import MultiheadAttention
+from lightning_wse.models._blockwise import BlockMask
 from lightning_wse.models._checks import check_rates, check_sizes
 from lightning_wse.models._feed_forward import FeedForwardNetwork
 from lightning_wse.models._norms import get_norm
+from lightning_wse.models._parts import LONG, is_observed, recomputed
 from lightning_wse.models._rotary import Rotation
 from lightning_wse.models._routing import Routing
 
@@ -139,15 +142,19 @@ class TransformerDecoderLayer(_Block):
         self,
         tgt: Tensor,
         memory: Tensor | None = None,
-        tgt_mask: Tensor | None = None,
+        tgt_mask: Tensor | BlockMask | None = None,
         memory_mask: Tensor | None = None,
         tgt_key_padding_mask: Tensor | None = None,
         memory_key_padding_mask: Tensor | None = None,
         *,
         rotation: Rotation | None = None,
         routing: Routing | None = None,
+        recompute: bool = False,
     ) -> Tensor:
-        """Self-attention is causal without a `tgt_mask`. With one, the mask alone decides."""
+        """Self-attention is causal without a `tgt_mask`. With one, the mask alone decides.
+
+        With `recompute`, only each branch's input is saved, and backward computes the rest again.
+        """
         if (memory is None) != (self.multihead_attn is None):
             raise ValueError("Pass memory to a block that has add_cross_attention=True, and to no other.")
         attend = partial(
@@ -158,22 +165,37 @@ class TransformerDecoderLayer(_Block):
             rotation=rotation,
         )
         feed_forward = self._feed_forward(routing)
+        run: Callable[[_Branch, Tensor], Tensor] = recomputed if recompute else _call
         if self.parallel:
             normed = self.norm1(tgt)
-            attended = self.dropout(attend(normed))
-            return tgt + attended + self.dropout(feed_forward(normed if self.norm3 is None else self.norm3(tgt)))
-        x = self._add(tgt, attend, self.norm1, self.norm1_post)
+            attended = self.dropout(run(attend, normed))
+            fed = self._by_position(run, feed_forward, normed if self.norm3 is None else self.norm3(tgt))
+            return tgt + attended + self.dropout(fed)
+        x = run(partial(self._add, branch=attend, norm=self.norm1, post_norm=self.norm1_post), tgt)
         if self.multihead_attn is not None and self.norm2 is not None:
             cross = partial(
                 self.multihead_attn, k=memory, attn_mask=memory_mask, key_padding_mask=memory_key_padding_mask
             )
-            x = self._add(x, cross, self.norm2)
+            x = run(partial(self._add, branch=cross, norm=self.norm2), x)
         assert self.norm3 is not None
-        return self._add(x, feed_forward, self.norm3, self.norm3_post)
+        return self._by_position(
+            run, partial(self._add, branch=feed_forward, norm=self.norm3, post_norm=self.norm3_post), x
+        )
+
+    def _by_position(self, run: Callable[[_Branch, Tensor], Tensor], branch: _Branch, x: Tensor) -> Tensor:
+        """The shape alone decides on parts, so that recomputation changes no result. Experts see whole rows."""
+        splits = x.shape[1] > LONG and type(self.ffn) is FeedForwardNetwork and not x.is_meta
+        if not splits or is_observed(self.ffn, self.norm3, self.norm3_post, self.dropout):
+            return run(branch, x)
+        return torch.cat([run(branch, part) for part in x.split(LONG, 1)], 1)
+
+
+def _call(branch: _Branch, x: Tensor) -> Tensor:
+    return branch(x)
 
 
 _Layers = nn.Module | Callable[[int], nn.Module]
-_Masks = Tensor | Sequence[Tensor | None] | None
+_Masks = Tensor | Sequence[Tensor | BlockMask | None] | None
 
 
 class _Stack(nn.Module):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lightning_wse.models._checks import check_indices
 from lightning_wse.models._config import DecoderConfig
-from lightning_wse.models._loss import NUM_TOKENS, check_batch, masked_cross_entropy, ratio
+from lightning_wse.models._loss import NUM_TOKENS, check_batch, cross_entropy, ratio
 from lightning_wse.models._metrics import EvalMetrics
 from lightning_wse.models._origin import Origin
 
@@ -34,14 +34,14 @@ class TransformersDecoder(nn.Module):
     ) -> Tensor | tuple[Tensor, Tensor]:
         check_batch(batch, self.config.vocab_size)
         logits, balancing = self._run(batch["input_ids"], batch.get("attention_span"), batch.get("position_ids"))
-        losses = masked_cross_entropy(logits, batch["labels"], batch["attention_mask"])
+        losses = cross_entropy(logits, batch["labels"]) * batch["attention_mask"]
         num_tokens = batch.get(NUM_TOKENS, num_tokens)
         count = batch["attention_mask"].sum() if num_tokens is None else torch.as_tensor(num_tokens)
         loss = ratio(losses.sum(), count.to(losses))
         if self.training and balancing:
             loss = loss + self.lm.config.get_text_config().router_aux_loss_coef * torch.stack(balancing).mean()
         if metrics is not None:
-            metrics.update(logits.detach(), losses.detach(), batch["labels"], batch["attention_mask"])
+            metrics.update(logits.detach().argmax(dim=-1), losses.detach(), batch["labels"], batch["attention_mask"])
         return (loss, losses) if output_token_losses else loss
 
     def logits(
