@@ -60,7 +60,9 @@ class Native:
             windowed = mask(visible & (near | (key_positions[:, None] < (config.attention_sink_tokens or 0))))
         masks = [windowed if index in layers else whole for index in range(config.num_hidden_layers)]
         routing = Routing(ids) if config.moe else None
-        states: Tensor = decoder.transformer_decoder(x, tgt_mask=masks, rotation=rotation, routing=routing)
+        # Nearly every pass has a shape of its own, which would be compiled anew.
+        with torch.compiler.set_stance("force_eager") if config.compile_blocks else contextlib.nullcontext():
+            states: Tensor = decoder.transformer_decoder(x, tgt_mask=masks, rotation=rotation, routing=routing)
         return states
 
     def generate(self, ids: Tensor, real: Tensor, most: int, choose: Choose, ended: Ended) -> list[list[int]]:

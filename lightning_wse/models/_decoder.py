@@ -1,5 +1,6 @@
 """The decoder of every family, from GPT-2 to Mixtral."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -29,7 +30,8 @@ from lightning_wse.models._rotary import RotaryPositionEmbeddingHelper
 from lightning_wse.models._routing import Routing
 from lightning_wse.models._transformer import TransformerDecoder, TransformerDecoderLayer
 from lightning_wse.models._weights import linear, tied_linear
-from lightning_wse.streaming import _recomputation
+from lightning_wse.streaming._advice import advice
+from lightning_wse.streaming._torch import guarding_hooks
 
 
 class Decoder(nn.Module):
@@ -67,7 +69,7 @@ class Decoder(nn.Module):
             if config.share_embedding_weights
             else linear(config.hidden_size, config.vocab_size, bias=config.use_bias_in_output, initializer=fills.head)
         )
-        if config.compile_blocks and not self.lm_head.weight.is_meta:
+        if config.compile_blocks:
             for block in self.transformer_decoder.layers:
                 block.compile()
 
@@ -134,16 +136,22 @@ class Decoder(nn.Module):
         else:
             bias = helper
         routing = routing or (Routing(input_ids) if config.moe else None)
-        x = self.transformer_decoder(
-            self.drop_embd(x),
-            tgt_mask=self._masks(positions, span, bias, _compute_type(x)),
-            rotation=rotation,
-            routing=routing,
-            **{"recompute": True} if self._recomputes(x) else {},
-        )
+        with self._compiling(x):
+            x = self.transformer_decoder(
+                self.drop_embd(x),
+                tgt_mask=self._masks(positions, span, bias, _compute_type(x)),
+                rotation=rotation,
+                routing=routing,
+                **{"recompute": True} if self._recomputes(x) else {},
+            )
         if routing is not None:
             routing._is_complete = True
         return x
+
+    def _compiling(self, x: Tensor) -> contextlib.AbstractContextManager[Any]:
+        if not self.config.compile_blocks or torch.compiler.is_compiling():
+            return contextlib.nullcontext()
+        return torch.compiler.set_stance("force_eager") if x.is_meta else guarding_hooks()
 
     def _recomputes(self, x: Tensor) -> bool:
         config = self.config
@@ -154,7 +162,7 @@ class Decoder(nn.Module):
         # Roughly what one block saves of each token.
         width = 10 * config.hidden_size + 4 * config.filter_size * (config.moe.top_k if config.moe else 1)
         nbytes = x.shape[:2].numel() * config.num_hidden_layers * width * _compute_type(x).itemsize
-        return _recomputation.is_advised(nbytes, x.shape[1] > LONG) and not is_observed(self.transformer_decoder)
+        return advice().recomputes(nbytes, x.shape[1] > LONG) and not is_observed(self.transformer_decoder)
 
     def _embedded(self, input_ids: Tensor, position_ids: Tensor | None) -> Tensor:
         x = self.embedding_ln_f(self.embedding_layer(input_ids, position_ids))
@@ -189,8 +197,9 @@ class Decoder(nn.Module):
             windowed = make(window, sinks)
             if len(layers) == config.num_hidden_layers:
                 return [windowed] * config.num_hidden_layers
-        # Softcapping has no fused kernel, and would hold every score.
-        is_plain = span is None and bias is None and not (in_blocks and config.attention_logit_softcapping)
+        # Softcapping has no fused kernel, nor has dropout on a CPU, so every score would be held.
+        drops = self.training and config.attention_dropout_rate and positions.is_cpu
+        is_plain = span is None and bias is None and not (in_blocks and (drops or config.attention_logit_softcapping))
         whole = None if is_plain else make()
         windowed = whole if windowed is None else windowed
         return [windowed if index in layers else whole for index in range(config.num_hidden_layers)]

@@ -1,7 +1,7 @@
 """The output head and the cross-entropy together, so that a large batch's logits never exist all at once."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from lightning_wse.models._attention import softcap
 from lightning_wse.models._loss import cross_entropy
 from lightning_wse.models._parts import forward_hooks, is_observed, recomputed
+from lightning_wse.streaming._advice import advice
 from lightning_wse.streaming._kernels import is_handling
 from lightning_wse.streaming._torch import uncompiled
 
@@ -43,11 +44,18 @@ def head_loss(
     if most is None or labels.numel() * vocab_size <= most or is_observed(head):
         return whole(x, labels)
     rows, targets = x.flatten(0, 1), labels.flatten().long()
-    if type(head) is nn.Linear and not (forward_hooks(head) or "forward" in vars(head) or is_handling()):
-        losses, ids = _in_tiles(rows, head.weight, head.bias, targets, finish, predicts)
+    if _is_plain_product(head):
+        losses, ids = _in_tiles(head, rows, targets, finish, predicts)
     else:
         losses, ids = _in_rows(whole, rows, targets, max(most // vocab_size, 1))
     return losses.view(labels.shape), ids.view(labels.shape) if predicts else None
+
+
+@uncompiled
+def _is_plain_product(head: nn.Module) -> bool:
+    is_plain = type(head) is nn.Linear and not (forward_hooks(head) or "forward" in vars(head) or is_handling())
+    # An autograd Function is sent its arguments whole, where a call of the layer is split to fit.
+    return is_plain and not advice().is_too_large(cast(Tensor, head.weight))
 
 
 def _in_rows(whole: Callable[..., Any], rows: Tensor, targets: Tensor, size: int) -> tuple[Tensor, Any]:
@@ -58,12 +66,12 @@ def _in_rows(whole: Callable[..., Any], rows: Tensor, targets: Tensor, size: int
 
 
 @uncompiled  # A compiler would unroll thousands of tiles.
-def _in_tiles(rows: Tensor, *others: Any) -> Any:
+def _in_tiles(head: nn.Module, rows: Tensor, *others: Any) -> Any:
     device = rows.device.type
     casts = torch.is_autocast_enabled(device) and rows.dtype != torch.float64
     dtype = torch.get_autocast_dtype(device) if casts else rows.dtype
     with torch.autocast(device, enabled=False):
-        return _TiledLoss.apply(rows.to(dtype), *others)
+        return advice().in_place_of(head, lambda: _TiledLoss.apply(rows.to(dtype), head.weight, head.bias, *others))
 
 
 def _slices(length: int, size: int) -> list[slice]:

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from lightning_wse.streaming import _recomputation
+from lightning_wse.streaming._advice import advice
 
 # Longer sequences pass through a feed-forward network this many positions at a time.
 LONG = 8192
+_PROFILER = "lightning.pytorch.profilers.pytorch"
 
 _Hook = TypeVar("_Hook")
 _Result = TypeVar("_Result")
@@ -23,7 +24,9 @@ def indifferent(hook: _Hook) -> _Hook:
 
 
 def forward_hooks(module: nn.Module) -> list[Any]:
-    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+    """But for the labels of Lightning's profiler, which is there to see the run as it is."""
+    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+    return [each for each in hooks if getattr(getattr(each, "func", None), "__module__", None) != _PROFILER]
 
 
 def is_observed(*modules: nn.Module | None) -> bool:
@@ -39,7 +42,7 @@ def recomputed(function: Callable[..., _Result], *args: Tensor) -> _Result:
 
     def tidily(*args: Tensor) -> _Result:
         if args[0].is_cpu and not torch.compiler.is_compiling():
-            _recomputation.tidy()
+            advice().tidy()
         return function(*args)
 
     result: _Result = checkpoint(tidily, *args, use_reentrant=False)

@@ -47,7 +47,7 @@ class CopyingMode(TorchFunctionMode):
         self._cache = cache
         self._parameters = parameters
         self._sender = sender
-        self._too_large = TooLarge(store, self._sender, cache.budget)
+        self.too_large = TooLarge(store, self._sender, cache.budget)
         self._owner = os.getpid()
         self._apart = link.device.type != "cpu"  # Whether host and device tensors refuse to mix.
         self._warned = False
@@ -178,10 +178,10 @@ class CopyingMode(TorchFunctionMode):
         # Clipping and averaging take every weight or gradient in one call.
         if name.startswith("_foreach_") and all(id(each) in stored or not each.dim() for each in tensors):
             return self._on_host(func, name, args, kwargs)
-        if any(self._too_large.covers(tensor) for tensor in stored.values()):
-            if self._too_large.runs_on_host(name, args):
+        if any(self.too_large.covers(tensor) for tensor in stored.values()):
+            if self.too_large.runs_on_host(name, args):
                 return self._on_host(func, name, args, kwargs)
-            if (result := self._too_large.product_in_tiles(name, args, kwargs)) is not None:
+            if (result := self.too_large.product_in_tiles(name, args, kwargs)) is not None:
                 return result
         if self._apart and name not in _ACROSS_DEVICES:
             return self._with_strays(func, name, args, kwargs, stored)
@@ -229,7 +229,7 @@ class CopyingMode(TorchFunctionMode):
         return run_on_host(self._store, self._sender.device, func, args, kwargs)
 
     def _send(self, tensor: Tensor) -> Tensor:
-        if self._too_large.covers(tensor) and not self._warned:
+        if self.too_large.covers(tensor) and not self._warned:
             self._warned = True
             warnings.warn(
                 f"A tensor of shape {tuple(tensor.shape)} takes {format_size(tensor.nbytes)}, and device_budget leaves "

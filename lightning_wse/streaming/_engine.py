@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from lightning_wse.streaming import _machine, _torch
 from lightning_wse.streaming._activations import Activations
+from lightning_wse.streaming._advice import Advice, advising
 from lightning_wse.streaming._births import adopting_new_parameters
 from lightning_wse.streaming._bottleneck import Bottleneck
 from lightning_wse.streaming._buffers import Buffers
@@ -40,7 +41,6 @@ from lightning_wse.streaming._parameters import Parameters
 from lightning_wse.streaming._partial_sums import summing_in_store
 from lightning_wse.streaming._pattern import Pattern
 from lightning_wse.streaming._placement import Placement, Tier, most_built_in_memory, place
-from lightning_wse.streaming._recomputation import Adviser, advising
 from lightning_wse.streaming._sender import Sender
 from lightning_wse.streaming._sizes import MIB
 from lightning_wse.streaming._store import Store
@@ -133,9 +133,9 @@ class Engine:
         """Weights created, copied or converted in this context are born in MemoryX."""
         if self._tier == "auto" and self._module is None and not self.store.on_disk:
             # The model's size is not known yet, so it starts in memory and moves if the weights alone grow large.
-            memory = (_machine.available_memory() + self.store.used) // self._ranks_on_node
+            memory = _machine.available_memory() + self.store.used
             spare_disk = None if self._has_run else self.store.folder
-            self.store.host_limit = most_built_in_memory(memory, spare_disk, self._host_cap)
+            self.store.host_limit = most_built_in_memory(memory, spare_disk, self._host_cap, self._ranks_on_node)
         try:
             with self._paging.watching(), self._paging.births(), adopting_new_parameters(self.store, self._pager):
                 yield
@@ -255,12 +255,19 @@ class Engine:
         """Around a forward or a backward pass."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._meter.trace.computing())
-            stack.enter_context(advising(Adviser(self._prefers_recomputing, self._pager.heap.check)))
+            stack.enter_context(advising(self._advice))
             if self.streams and not torch.is_inference_mode_enabled():
                 stack.enter_context(self._activations.saving())
             if self._copying is not None:
                 stack.enter_context(self._copying.switched(True))
             yield
+
+    @property
+    def _advice(self) -> Advice:
+        given = Advice(
+            self._prefers_recomputing, tidy=self._pager.heap.check, in_place_of=self._meter.trace.in_place_of
+        )
+        return given if self._copying is None else given._replace(is_too_large=self._copying.too_large.covers)
 
     def _prefers_recomputing(self, nbytes: int, is_long: bool) -> bool:
         """A GPU computes activations again faster than it sends them. A CPU does not, so it waits for a need."""

@@ -3,7 +3,7 @@
 from lightning_wse.streaming import _libc
 from lightning_wse.streaming._sizes import MIB
 
-_SLACK = 128 * MIB
+_SLACK = 64 * MIB
 
 
 class Heap:

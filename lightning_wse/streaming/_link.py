@@ -4,6 +4,7 @@ import contextlib
 import threading
 from collections import deque
 from collections.abc import Callable
+from concurrent import futures
 from concurrent.futures import Future
 from typing import Any
 
@@ -16,6 +17,8 @@ from lightning_wse.streaming._pager import Pager
 from lightning_wse.streaming._sizes import KIB, MIB, round_up
 from lightning_wse.streaming._trace import Work
 from lightning_wse.streaming._worker import Worker
+
+_POLL_SECONDS = 2e-4
 
 
 class _Lane:
@@ -141,6 +144,9 @@ class Link:
             self.wait(job, "write-back")
 
     def wait(self, job: Future[None], work: Work = "read") -> None:
+        # The host runs ahead of a GPU, whose own work is no stall.
+        while self.device.type == "cuda" and not (job.done() or torch.cuda.current_stream(self.device).query()):
+            futures.wait([job], _POLL_SECONDS)
         with self._meter.stalled(work):
             job.result()
 

@@ -15,6 +15,7 @@ from lightning_wse.streaming._torch import OpOverload
 _BLIND = frozenset({"set_", "_unsafe_view", "is_pinned", "is_same_size", "_has_compatible_shallow_copy_type"})
 COPIES = {torch.ops.aten.clone.default, torch.ops.aten._to_copy.default}
 SHAPED_LIKE = {torch.ops.aten.empty_like, torch.ops.aten.zeros_like, torch.ops.aten.ones_like, torch.ops.aten.full_like}
+_SCALINGS = {torch.ops.aten.mul_.Tensor, torch.ops.aten._foreach_mul_.Tensor}
 _PLACEMENT = ("dtype", "layout", "device", "pin_memory")
 
 
@@ -43,6 +44,16 @@ def undeclared_writes(func: OpOverload, args: tuple[Any, ...]) -> Iterator[Tenso
         yield from tensors_in(args)
     elif "batch_norm" in func.__name__ and "backward" not in func.__name__:
         yield from tensors_in(args[3:5])
+
+
+def scales_by_one(func: OpOverload, args: tuple[Any, ...]) -> bool:
+    """As clipping does whenever the norm is within its bound."""
+    if func not in _SCALINGS:
+        return False
+    targets, factor = args
+    if not (isinstance(factor, Tensor) and factor.is_cpu and not factor.dim() and factor.is_floating_point()):
+        return False
+    return all(each.is_floating_point() for each in tensors_in(targets)) and factor.item() == 1
 
 
 @functools.cache

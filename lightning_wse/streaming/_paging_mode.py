@@ -120,6 +120,9 @@ class PagingMode(TorchDispatchMode):
             return result
         if not stored:
             return run()
+        # Writing the same values again would send every gradient to the disk a second time.
+        if _operators.scales_by_one(func, args):
+            return args[0] if isinstance(args[0], Tensor) else None
         targets = set(map(id, _operators.declared_writes(func, args, kwargs)))
         read = [tensor for tensor in stored if id(tensor) not in targets]
         written = [tensor for tensor in stored if id(tensor) in targets]

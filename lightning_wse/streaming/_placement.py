@@ -33,11 +33,11 @@ def prefers_host(needed: int, memory: int, host_cap: int | None) -> bool:
     return needed <= memory * _AUTO_HOST_SHARE and (host_cap is None or needed <= host_cap)
 
 
-def most_built_in_memory(memory: int, folder: Path | None, host_cap: int | None) -> int:
+def most_built_in_memory(memory: int, folder: Path | None, host_cap: int | None, ranks: int) -> int:
     """Under "auto", a model that grows past this waits on disk, since a run that needs the disk should stay small."""
-    most = min(memory // 2, host_cap or memory)
-    early = max(_SMALL_MODEL, int(memory * _SMALL_SHARE))
-    return early if early < most and folder and _machine.has_disk_for(most, folder) else most
+    most = min(memory // 2 // ranks, host_cap or memory)
+    early = max(_SMALL_MODEL, int(memory * _SMALL_SHARE) // ranks)
+    return early if early < most and folder and _machine.has_disk_for(most * ranks, folder) else most
 
 
 def place(

@@ -151,6 +151,11 @@ def before_compiling(notify: Callable[[], None]) -> Iterator[None]:
             callback_handler.remove_start_callback(callback)
 
 
+def guarding_hooks() -> contextlib.AbstractContextManager[Any]:
+    """By default a graph that was traced for one module is reused for a like one, whatever hooks that has."""
+    return torch._dynamo.config.patch(skip_nnmodule_hook_guards=False)
+
+
 def has_compiled() -> bool:
     """Whether ``torch.compile`` has made any code in this process."""
     from torch._dynamo.convert_frame import output_codes

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 import torch
@@ -84,6 +84,15 @@ class Trace:
             finally:
                 while self._open.spans:  # A backward pass that fails leaves its span open.
                     self._end()
+
+    def in_place_of(self, layer: nn.Module, work: Callable[[], Any]) -> Any:
+        output = None
+        self._enter(layer, None)
+        try:
+            output = work()
+        finally:
+            self._leave(layer, None, output)
+        return output
 
     def _enter(self, module: nn.Module, _: Any) -> None:
         if not torch.compiler.is_compiling() and module in self._layers:

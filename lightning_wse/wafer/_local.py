@@ -74,7 +74,8 @@ def estimate(setup: Setup, state: Footprint, workload: Workload | None, samples:
         peak = setup.ranks * _imports() + state.weights
     fits = needed <= available and peak - _imports() <= memory
     if setup.tier == "auto" and tier == "disk":
-        peak = max(peak, _imports() + min(state.weights, most_built_in_memory(memory, folder, setup.host_cap)))
+        built = min(state.weights, most_built_in_memory(memory, folder, setup.host_cap, setup.ranks))
+        peak = max(peak, setup.ranks * (_imports() + built))
     seconds = None
     if workload is not None and not fits:  # It is a matter of scale then, which needs no long probe.
         seconds = workload.flops * samples / workload.samples / _probe.product_flops(setup.device, setup.dtype)

@@ -1,5 +1,6 @@
 """Long sequences and large vocabularies, computed in parts."""
 
+import re
 from functools import partial
 
 import pytest
@@ -8,6 +9,7 @@ import transformers
 from harness import Task, assert_same, peak_growth, train
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from lightning.pytorch.profilers import PyTorchProfiler
 from test_decoder_streaming import BALANCED, OnTokens, mixture
 from test_decoder_transformers import as_llama, randomized
 from torch.utils.data import DataLoader
@@ -136,12 +138,13 @@ def test_a_long_window_matches_transformers():
         torch.testing.assert_close(model.logits(ids), reference(ids).logits, rtol=1e-3, atol=1e-3)
 
 
-def test_neither_all_logits_nor_a_whole_mask_are_held():
+@pytest.mark.parametrize("keys", [WINDOW, pytest.param({}, marks=pytest.mark.slow, id="dropout")])
+def test_neither_all_logits_nor_a_whole_mask_are_held(keys):
     sizes = {"hidden_size": 8, "num_heads": 1, "filter_size": 8, "num_hidden_layers": 1, "vocab_size": 2**14}
-    model = SequentialDecoder(**sizes, **WINDOW, max_position_embeddings=2**14)
+    model = SequentialDecoder(**sizes, **keys, max_position_embeddings=2**14)
     with peak_growth() as growth:
         model(batch_of(1, 2**14)).backward()
-    assert growth[0] < 2**29  # Either would take twice that.
+    assert growth[0] < 0.8 * 2**30  # Either would take 2**30 bytes.
 
 
 def fit(path, keys, **options):
@@ -170,6 +173,39 @@ def test_long_sequences_are_recomputed_when_they_exceed_the_budget(monkeypatch, 
     monkeypatch.setattr(transformer, "recomputed", lambda *args: calls.append(args) or recomputed(*args))
     fit(path, {"recompute_activations": asked}, max_steps=1)
     assert bool(calls) == expected
+
+
+def test_a_profiler_sees_the_run_as_it_is(monkeypatch, tmp_path):
+    shrink(monkeypatch)
+    keys, profiler = MODELS["window"], PyTorchProfiler(tmp_path, "run", schedule=None)
+    assert_same(fit("disk", keys, profiler=profiler), fit("disk", keys))
+    [trace] = (path.read_text() for path in tmp_path.glob("*.json"))
+    assert "_TiledLoss" in trace
+    assert all(re.search(rf"\[wse\] {work}: \S*lm_head", trace) for work in ("forward", "backward"))
+
+
+@pytest.mark.filterwarnings("error:A tensor of shape")
+def test_a_head_that_does_not_fit_the_device_is_not_sent_whole(monkeypatch):
+    shrink(monkeypatch)
+    keys = MODELS["window"] | {"hidden_size": 256, "num_hidden_layers": 1}
+    streamed = fit({"transfer": "copy", "device_budget": VOCABULARY * 256 * 8}, keys, max_steps=1)
+    torch.testing.assert_close(streamed.losses, fit("plain", keys, max_steps=1).losses)
+
+
+@pytest.mark.slow
+def test_blocks_built_without_weights_are_compiled_and_keep_their_hooks():
+    reference, ids = randomized(**LLAMA).eval(), batch_of()["input_ids"]
+    with torch.device("meta"):
+        model = SequentialDecoder(**vars(reference.config) | {"compile_blocks": True}).eval()
+        model.logits(ids.to("meta"))
+    model.load_state_dict(reference.state_dict(), assign=True)
+    torch._dynamo.utils.counters.clear()
+    with torch.no_grad():
+        torch.testing.assert_close(model.logits(ids), reference.logits(ids), rtol=1e-4, atol=1e-4)
+        assert torch._dynamo.utils.counters["stats"]["unique_graphs"]
+        for each in (model, reference):
+            each.transformer_decoder.layers[1].ffn.register_forward_hook(lambda _, __, output: output * 0)
+        torch.testing.assert_close(model.logits(ids), reference.logits(ids), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.slow

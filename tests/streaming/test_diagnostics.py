@@ -72,6 +72,13 @@ def test_a_model_that_is_left_to_torch_is_still_counted():
     assert train({}, build, callbacks=Size()).size == train("host", build, callbacks=Size()).size
 
 
+def test_clipping_that_changes_nothing_writes_nothing():
+    loose, tight, none = (train("disk", build, gradient_clip_val=bound) for bound in (1e6, 1e-3, None))
+    assert_same(loose, train("plain", build, gradient_clip_val=1e6))
+    written = [stats(each)["streamed_out_bytes"] for each in (none, loose, tight)]
+    assert written[1] - written[0] < (written[2] - written[0]) / 4
+
+
 class Pause(L.Callback):
     def on_train_batch_start(self, *_):
         time.sleep(0.05)
