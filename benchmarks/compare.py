@@ -31,7 +31,13 @@ class Case(NamedTuple):
 PLAIN, PEER = "Plain Lightning", "DeepSpeed ZeRO-Infinity"
 CASES = {
     "w": Case(
-        {PEER: "deepspeed", "Disk tier": "disk", PLAIN: "plain", "Host tier": "host", "Plain, fused AdamW": "fused"},
+        {
+            PEER: "deepspeed",
+            "Disk tier": "disk",
+            PLAIN: "plain",
+            "Host tier": "host",
+            "Plain, fused AdamW": "plain --fused",
+        },
         (PLAIN, PEER),
     ),
     "small": Case(
@@ -56,13 +62,14 @@ _LLAMAS = {
     "1B": (16, 2048, {"intermediate_size": 8192, "num_attention_heads": 32, "tie_word_embeddings": True}),
     "8B": (32, 4096, {"intermediate_size": 14336, "num_attention_heads": 32}),
 }
-_GPU_RUNS = {"Resident": "fused", "Host tier": "host", "FSDP2 with CPU offload": "fsdp2", "Small budget": "host-16GiB"}
+_SHARED = {"vocab_size": 32_000, "num_key_value_heads": 8}
+_GPU_RUNS = {"Resident": "plain", "Host tier": "host", "FSDP2 with CPU offload": "fsdp2", "8 GiB budget": "host-8GiB"}
 GPU_CASES = {
     f"{name}-{batch * 2}K": Case(
         _GPU_RUNS,
         ("Resident", "FSDP2 with CPU offload"),
-        f"--accelerator cuda --precision bf16-mixed --recompute --length 2048 --batch {batch} --layers {layers} "
-        f"--hidden {hidden} --shape '{json.dumps(shape | {'vocab_size': 32_000, 'num_key_value_heads': 8})}'",
+        f"--accelerator cuda --precision bf16-mixed --fused --recompute --length 2048 --batch {batch} "
+        f"--layers {layers} --hidden {hidden} --shape '{json.dumps(shape | _SHARED)}'",
     )
     for name, (layers, hidden, shape) in _LLAMAS.items()
     for batch in (4, 16)
@@ -74,7 +81,8 @@ def measure(python: str, script: str, arguments: list[str]) -> dict | None:
     # DeepSpeed builds its kernels with the ninja of its own environment.
     environment = os.environ | {"PATH": f"{Path(python).parent}{os.pathsep}{os.environ['PATH']}"}
     process = subprocess.run([python, HERE / script, *arguments], capture_output=True, text=True, env=environment)
-    if process.returncode == -signal.SIGKILL or (process.returncode and "out of memory" in process.stderr):
+    is_short = any(words in process.stderr for words in ("out of memory", "Not enough host memory"))
+    if process.returncode == -signal.SIGKILL or (process.returncode and is_short):
         return None
     if process.returncode:
         sys.exit(f"{script} {shlex.join(arguments)} failed:\n{process.stderr}")
@@ -152,6 +160,8 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, help="an SVG file for the figures of workload W")
     arguments, options = parser.parse_known_args()
     names = arguments.cases or [*CASES, *(GPU_CASES if has_gpu() else ())]
+    if options and not arguments.cases:
+        parser.error(f"{shlex.join(options)} may not suit every case. Name the cases with --cases.")
     if arguments.plot and "w" not in names:
         parser.error("--plot draws the case w. Add it to --cases.")
     if "w" in names and not arguments.peer_python:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.utils.data import DataLoader
 
 
@@ -58,10 +59,25 @@ def train_with_deepspeed(build: Callable[[], Any], loader: DataLoader, clock: An
             clock.note(loss)
 
 
+class OffloadingStrategy(ModelParallelStrategy):
+    """Lightning's own would move the offloaded weights to the GPU."""
+
+    def __init__(self) -> None:
+        super().__init__(1, 1, process_group_backend="cpu:gloo,cuda:nccl" if torch.cuda.is_available() else None)
+
+    def model_to_device(self) -> None:
+        for module in self.model.modules():
+            for name, buffer in list(module.named_buffers(recurse=False)):
+                setattr(module, name, buffer.to(self.root_device))
+
+
 def shard_with_offload(model: Any, mesh: Any) -> None:
     """FSDP2, with weights, gradients and the optimizer on the host, and 16 bits on the wire."""
     from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 
-    policies = {"offload_policy": CPUOffloadPolicy(), "mp_policy": MixedPrecisionPolicy(torch.bfloat16, torch.float32)}
+    offload, precision = (
+        CPUOffloadPolicy(torch.cuda.is_available()),
+        MixedPrecisionPolicy(torch.bfloat16, torch.float32),
+    )
     for part in (*model.model.layers, model):
-        fully_shard(part, mesh=mesh, **policies)
+        fully_shard(part, mesh=mesh, offload_policy=offload, mp_policy=precision)

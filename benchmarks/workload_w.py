@@ -11,8 +11,7 @@ from pathlib import Path
 import lightning as L
 import psutil
 import torch
-from lightning.pytorch.strategies import ModelParallelStrategy
-from peers import shard_with_offload, train_with_deepspeed
+from peers import OffloadingStrategy, shard_with_offload, train_with_deepspeed
 from torch.utils.data import DataLoader
 from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -27,26 +26,25 @@ def streamed(**options: str) -> object:
 
 RUNS = {
     "plain": lambda: "auto",
-    "fused": lambda: "auto",
-    "fsdp2": lambda: ModelParallelStrategy(1, 1),
+    "fsdp2": OffloadingStrategy,
     "auto": streamed,
     "disk": lambda: streamed(memoryx="disk"),
     "host": lambda: streamed(memoryx="host"),
-    "host-16GiB": lambda: streamed(memoryx="host", device_budget="8GiB"),  # The rest is for the layer in hand.
+    "host-8GiB": lambda: streamed(memoryx="host", device_budget="8GiB"),
     "copy": lambda: streamed(memoryx="host", transfer="copy"),
     "roomy-copy": lambda: streamed(memoryx="host", transfer="copy", device_budget="2GiB"),
 }
 
 
 class Llama(L.LightningModule):
-    def __init__(self, layers: int, hidden: int, run: str = "plain", recompute: bool = False, **shape: int) -> None:
+    def __init__(self, layers: int, hidden: int, fused: bool = False, recompute: bool = False, **shape: int) -> None:
         super().__init__()
         shape = {"intermediate_size": hidden * 11 // 4, "num_attention_heads": hidden // 64} | shape
         shape.setdefault("vocab_size", VOCABULARY)
         self.model = LlamaForCausalLM(
             LlamaConfig(hidden_size=hidden, num_hidden_layers=layers, use_cache=False, **shape)
         )
-        self.run = run
+        self.fused = fused
         if recompute:
             self.model.gradient_checkpointing_enable({"use_reentrant": False})
 
@@ -57,7 +55,13 @@ class Llama(L.LightningModule):
         self.log("val_loss", self.training_step(tokens))
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(self.parameters(), lr=1e-4, fused=self.run in ("fused", "fsdp2") or None)
+        return torch.optim.AdamW(self.parameters(), lr=1e-4, fused=self.fused or None)
+
+    def configure_gradient_clipping(self, optimizer: torch.optim.Optimizer, *args: object, **kwargs: object) -> None:
+        if self.fused:  # Under mixed precision Lightning refuses to clip for it, even with no loss scaler.
+            torch.nn.utils.clip_grad_norm_(self.parameters(), self.trainer.gradient_clip_val)
+        else:
+            super().configure_gradient_clipping(optimizer, *args, **kwargs)
 
 
 class Sharded(Llama):
@@ -138,6 +142,7 @@ def main() -> None:
     parser.add_argument("--shape", type=json.loads, default={}, help="more of LlamaConfig's keys, as JSON")
     parser.add_argument("--batch", type=int, default=4)
     parser.add_argument("--length", type=int, default=LENGTH)
+    parser.add_argument("--fused", action="store_true", help="use the fused kernel of AdamW")
     parser.add_argument("--recompute", action="store_true")
     parser.add_argument("--precision", default="32-true")
     parser.add_argument("--accelerator", default="cpu", choices=("cpu", "cuda"))
@@ -147,7 +152,7 @@ def main() -> None:
 
     def build() -> Llama:
         kind = Sharded if options.run == "fsdp2" else Llama
-        return kind(options.layers, options.hidden, options.run, options.recompute, **options.shape)
+        return kind(options.layers, options.hidden, options.fused, options.recompute, **options.shape)
 
     torch.manual_seed(0)
     tokens = torch.randint(options.shape.get("vocab_size", VOCABULARY), (options.batch * options.steps, options.length))
