@@ -175,6 +175,7 @@ def test_long_sequences_are_recomputed_when_they_exceed_the_budget(monkeypatch, 
     assert bool(calls) == expected
 
 
+@pytest.mark.slow
 def test_a_profiler_sees_the_run_as_it_is(monkeypatch, tmp_path):
     shrink(monkeypatch)
     keys, profiler = MODELS["window"], PyTorchProfiler(tmp_path, "run", schedule=None)
