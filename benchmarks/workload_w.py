@@ -149,6 +149,9 @@ def main() -> None:
     parser.add_argument("--finish", action="store_true", help="then save the weights, and validate")
     parser.add_argument("--peer", type=json.loads, default={}, help="other settings of DeepSpeed's, as JSON")
     options = parser.parse_args()
+    for name in ("fused", "precision", "accelerator", "finish") if options.run == "deepspeed" else ("peer",):
+        if getattr(options, name) != parser.get_default(name):
+            parser.error(f"--{name} does not apply to the {options.run} run. Leave it out.")
 
     def build() -> Llama:
         kind = Sharded if options.run == "fsdp2" else Llama

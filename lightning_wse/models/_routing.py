@@ -33,7 +33,7 @@ class Routing:
         """`scores` is `[batch, sequence, experts]`, and `chosen` holds `top_k` indices into its last axis."""
         shares = (torch.zeros_like(scores).scatter(-1, chosen, 1.0) * self._weights).sum(dim=1)
         means = (scores * self._weights).sum(dim=1)
-        if self._is_complete:
+        if self._is_complete:  # Only now, since a recomputed block has to save the same tensors again.
             return
         if wanted():
             summarize_scalar(f"expert_stats/entropy_l{len(self._scores)}", _relative_entropy(scores.detach().float()))

@@ -34,7 +34,7 @@ _BY_ELEMENT: set[type] = {
 _BY_PARAMETER: set[type] = {optim.Adafactor, optim.Muon, optim.SparseAdam}
 # A piece of each of a parameter's tensors, and the update's temporaries, then fit in the processor's cache.
 _PIECE = 2 * MIB
-_MOST_HELD = 4
+_MOST_HELD = 4  # Pieces that are paged in together.
 
 State = dict[str, Any]
 Group = dict[str, Any]
