@@ -1,7 +1,7 @@
 """What `self.log` has gathered so far in an epoch. Plateau schedulers and early stopping act on it."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import lightning.pytorch as pl
 import torch
@@ -13,8 +13,17 @@ from torchmetrics import Metric
 _OPTIONS = ("fx", "name", "prog_bar", "logger", "on_step", "on_epoch", "dataloader_idx", "metric_attribute")
 
 
+class _Place(NamedTuple):
+    results: dict[str, Any]
+    key: str
+
+    def __deepcopy__(self, memo: Any) -> "_Place":
+        # Lightning copies each result's metadata as a run ends, which from here would reach the whole model.
+        return self
+
+
 class _Restored(_Metadata):
-    place: tuple[dict[str, Any], str]
+    place: _Place
 
     def __ne__(self, other: Any) -> bool:
         # Lightning refuses two `self.log` calls whose arguments differ, but the code may change between two runs.
@@ -109,7 +118,7 @@ def restore(
     results.clear()
     for key, entry in saved["results"].items():
         meta = _Restored(**entry["options"], reduce_fx=entry["reduce_fx"])
-        meta.place = (results, key)
+        meta.place = _Place(results, key)
         inherited.names |= {meta.name, meta.forked_name(on_step=False)}
         meta.sync = _Sync(trainer.strategy.reduce, *entry["sync"])
         result = _ResultMetric(meta, is_tensor="value" in entry["values"])
