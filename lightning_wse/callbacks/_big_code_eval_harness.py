@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from lightning_wse._schema import filled
 from lightning_wse.callbacks._harness import Harness
-from lightning_wse.data._preprocess._schema import filled
 from lightning_wse.evals._arguments import BigCodeArgs
 from lightning_wse.evals._code_tasks import CodeTask, names_of
 from lightning_wse.evals._runner import Runner

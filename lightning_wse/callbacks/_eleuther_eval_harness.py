@@ -5,8 +5,8 @@ from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_warn
 
+from lightning_wse._schema import filled
 from lightning_wse.callbacks._harness import Harness
-from lightning_wse.data._preprocess._schema import filled
 from lightning_wse.evals._arguments import EleutherArgs
 from lightning_wse.evals._runner import Runner
 

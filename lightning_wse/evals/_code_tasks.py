@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lightning_wse.data._preprocess._errors import attempt
-from lightning_wse.data._preprocess._schema import unknown
+from lightning_wse._attempt import attempt
+from lightning_wse._schema import unknown
 from lightning_wse.evals import _execution, _ranks
 from lightning_wse.evals._arguments import BigCodeArgs
 from lightning_wse.evals._generation import Sampling

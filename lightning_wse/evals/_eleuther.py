@@ -13,8 +13,8 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.tasks import TaskManager
 
-from lightning_wse.data._preprocess._errors import attempt
-from lightning_wse.data._preprocess._schema import unknown
+from lightning_wse._attempt import attempt
+from lightning_wse._schema import unknown
 from lightning_wse.evals._arguments import EleutherArgs
 from lightning_wse.evals._generation import Sampling
 from lightning_wse.evals._runner import Runner

@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from lightning_wse.data._preprocess._errors import attempt
+from lightning_wse._attempt import attempt
 from lightning_wse.evals._subject import Subject
 
 BYTES = "bytes"

@@ -5,7 +5,8 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from lightning_wse.data._preprocess._errors import BadRecord, attempt
+from lightning_wse._attempt import attempt
+from lightning_wse.data._preprocess._errors import BadRecord
 from lightning_wse.data._preprocess._tokenizer import Tokenizer
 from lightning_wse.data._preprocess._turns import Region, Turn
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from lightning_wse._schema import filled, imported, unknown
 from lightning_wse.data import hooks
-from lightning_wse.data._preprocess._schema import filled, imported, unknown
 from lightning_wse.data._settings import check_at_least
 
 MAX_SEQ_LENGTH = 2**24

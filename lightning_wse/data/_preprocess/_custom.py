@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from lightning_wse._attempt import attempt
+from lightning_wse._schema import imported
 from lightning_wse.data._preprocess._config import Config
-from lightning_wse.data._preprocess._errors import BadRecord, Unusable, attempt
+from lightning_wse.data._preprocess._errors import BadRecord, Unusable
 from lightning_wse.data._preprocess._mode import Example, Mode, Row
-from lightning_wse.data._preprocess._schema import imported
 from lightning_wse.data._preprocess._tokenizer import Tokenizer
 
 _CONTRACT = "the token generator must return {dataset: integer samples}, with as many samples in each dataset"

@@ -1,10 +1,7 @@
-"""What can be wrong with a record, and a way to report a library's complaint."""
+"""What can be wrong with a record, or missing from the installation."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
-
-_T = TypeVar("_T")
+from collections.abc import Iterator
 
 
 class BadRecord(ValueError):
@@ -17,16 +14,6 @@ class Undecodable(BadRecord):
 
 class Unusable(Exception):
     """A sound record that gives no sample. The message is the reason, by which such records are counted."""
-
-
-def attempt(what: str, call: Callable[..., _T], *args: Any, **kwargs: Any) -> _T:
-    """The error is raised unchained, since another package's frames would make it look like a fault in code."""
-    try:
-        return call(*args, **kwargs)
-    except Exception as error:
-        cause = f" ({error.__cause__!s:.200})" if error.__cause__ else ""
-        problem = f"{what}: {type(error).__name__}: {str(error).strip():.400}{cause}"
-    raise ValueError(problem)
 
 
 @contextlib.contextmanager

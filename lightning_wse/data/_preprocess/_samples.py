@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
+from lightning_wse._attempt import attempt
 from lightning_wse.data._dataset import ROWS
 from lightning_wse.data._files import list_files, read_params, unreadable
 from lightning_wse.data._preprocess import _tokenizer
 from lightning_wse.data._preprocess._config import Processing
-from lightning_wse.data._preprocess._errors import attempt
 
 MAX_SAMPLES = 1000
 

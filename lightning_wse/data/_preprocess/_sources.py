@@ -12,8 +12,9 @@ from typing import IO, Any, NamedTuple
 import pyarrow
 import pyarrow.parquet
 
+from lightning_wse._attempt import attempt
 from lightning_wse.data._preprocess._config import Config
-from lightning_wse.data._preprocess._errors import BadRecord, attempt
+from lightning_wse.data._preprocess._errors import BadRecord
 
 MAX_RECORD = 2**24  # Characters. A tokenizer needs about a hundred times that in memory.
 _PART = 2**18

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from lightning_wse._attempt import attempt
+from lightning_wse._schema import imported
 from lightning_wse.data._preprocess import _word_cache
 from lightning_wse.data._preprocess._config import Processing
-from lightning_wse.data._preprocess._errors import attempt
-from lightning_wse.data._preprocess._schema import imported
 
 _END_OF_TEXT = "<|endoftext|>"
 FROM_FILES = {"gpt2tokenizer": ("encoder_file", "vocab_file"), "neoxtokenizer": ("encoder_file",)}
