@@ -4,10 +4,13 @@ from lightning_wse.optim._adafactor import Adafactor
 from lightning_wse.optim._adam import Adam, AdamBase, AdamW
 from lightning_wse.optim._factory import OptimizerFactory
 from lightning_wse.optim._from_torch import ASGD, Adadelta, Adagrad, Adamax, NAdam, RAdam, RMSprop, Rprop
+from lightning_wse.optim._groups import decay_groups
 from lightning_wse.optim._lamb import Lamb
 from lightning_wse.optim._lion import Lion
+from lightning_wse.optim._muon import MuonAdamW
 from lightning_wse.optim._scheduler import Scheduler
 from lightning_wse.optim._sgd import SGD
+from lightning_wse.optim._warmup_decay import WarmupDecayLR
 from lightning_wse.optim.lr_scheduler import (
     ChainedLR,
     ChainedScheduler,
@@ -94,6 +97,7 @@ __all__ = [
     "MultiStepWD",
     "MultiplicativeLR",
     "MultiplicativeWD",
+    "MuonAdamW",
     "NAdam",
     "OneCycleLR",
     "OneCycleWD",
@@ -112,5 +116,7 @@ __all__ = [
     "SequentialWD",
     "StepLR",
     "StepWD",
+    "WarmupDecayLR",
     "WeightDecayScheduler",
+    "decay_groups",
 ]

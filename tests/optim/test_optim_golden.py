@@ -11,7 +11,10 @@ from torch import nn
 from lightning_wse import optim
 from lightning_wse.formats import load_mdl
 
-OPTIMIZERS = [name for name in optim.__all__ if issubclass(getattr(optim, name), torch.optim.Optimizer)]
+OUR_OWN = ("MuonAdamW", "decay_groups")
+OPTIMIZERS = [
+    name for name in optim.__all__ if name not in OUR_OWN and issubclass(getattr(optim, name), torch.optim.Optimizer)
+]
 SCHEDULES = {"lr_schedulers": "lr", "weight_decay_schedulers": "weight_decay"}
 
 
