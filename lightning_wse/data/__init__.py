@@ -5,6 +5,8 @@ from lightning_wse.data._input import DataLoader
 from lightning_wse.data._processor import GptHDF5MapDataProcessor
 from lightning_wse.data._pydoc import PydocDataModule
 from lightning_wse.data._raw_processor import RawDatasetProcessor
+from lightning_wse.data._schedule import ScheduledBatchSampler, ScheduleStep
+from lightning_wse.data._scheduled_module import ScheduledDataModule
 from lightning_wse.data._streaming_processor import GptHDF5DataProcessor
 
 __all__ = [
@@ -14,4 +16,7 @@ __all__ = [
     "HDF5DataModule",
     "PydocDataModule",
     "RawDatasetProcessor",
+    "ScheduleStep",
+    "ScheduledBatchSampler",
+    "ScheduledDataModule",
 ]

@@ -64,6 +64,15 @@ class HDF5DataModule(LightningDataModule):
     def predict_dataloader(self) -> BatchLoader:
         return self._loader("predict")
 
+    def _use_length(self, length: int, *, is_default: bool) -> None:
+        for given in filter(None, self._processors.values()):
+            for processor in given if isinstance(given, (list, tuple)) else [given]:
+                processor._use_length(length, is_default=is_default)
+
+    def _use_seed(self, seed: int) -> None:
+        if isinstance(train := self._processors["train"], GptHDF5MapDataProcessor):
+            train._use_seed(seed)
+
     def _splits(self, stage: str) -> list[str]:
         if stage not in _SPLIT_OF_STAGE:
             raise ValueError(f"stage is {stage!r}, and must be one of {', '.join(_SPLIT_OF_STAGE)}.")

@@ -33,11 +33,7 @@ class Identity:
         """What tells the data of ``state`` from this, in words."""
         if not isinstance(state, Mapping):
             return "it is the state of another kind of loader"
-        if state.get("version", 1) != 1 and "samples_streamed" in state:
-            raise ValueError(
-                f"The checkpoint's data position has format version {state['version']}, and this release reads "
-                "version 1. Upgrade lightning-wse."
-            )
+        check_version(state)
         saved = state.get("dataset")
         if not isinstance(saved, Mapping) or not _is_count(state.get("samples_streamed")):
             return "it is the state of another kind of loader"
@@ -72,6 +68,14 @@ class Identity:
             for names, theirs, ours in zip(named, sources, self._settings, strict=True)
         )
         return None if same else f"it was in {str(mixture or saved['data_dir'])[:200]}"
+
+
+def check_version(state: Mapping[str, Any]) -> None:
+    if state.get("version", 1) != 1 and "samples_streamed" in state:
+        raise ValueError(
+            f"The checkpoint's data position has format version {state['version']}, and this release reads "
+            "version 1. Upgrade lightning-wse."
+        )
 
 
 def _is_count(value: Any) -> bool:

@@ -1,6 +1,7 @@
 """Which samples make up each batch."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -26,12 +27,12 @@ class SampleOrder:
         """The size of the batch that starts there. With `drop_last` a batch runs on into the next epoch."""
         return self.batch_size if self.drop_last else min(self.batch_size, self.samples - position % self.samples)
 
-    def batches(self, position: int) -> Iterator[list[int]]:
-        """The batches from `position` on, without end."""
+    def batches(self, position: int, sizes: Iterable[int] | None = None) -> Iterator[list[int]]:
+        """The batches from `position` on: one for each of ``sizes``, or else without end."""
         shuffled_epoch, permutation = -1, torch.empty(0)
-        while True:
+        for given in itertools.repeat(0) if sizes is None else sizes:
             batch: list[int] = []
-            size = self.size_at(position)
+            size = given or self.size_at(position)
             while len(batch) < size:
                 epoch, start = divmod(position, self.samples)
                 stop = min(start + size - len(batch), self.samples)

@@ -12,6 +12,7 @@ from lightning_wse.data._settings import (
     MixturePart,
     Transform,
     check_at_least,
+    check_same,
     check_switches,
     sinks_of,
     sources_of,
@@ -47,6 +48,8 @@ class GptHDF5MapDataProcessor:
     """
 
     _opens_quickly = True
+    # For the corpus layout, where max_sequence_length is not given.
+    _default_length: int | None = None
 
     def __init__(
         self,
@@ -137,6 +140,18 @@ class GptHDF5MapDataProcessor:
         """Of a sample, as far as that is known without the files."""
         return self._max_sequence_length
 
+    def _use_length(self, length: int, *, is_default: bool) -> None:
+        """A default is only for data that has no length of its own."""
+        if is_default:
+            self._default_length = length
+        else:
+            check_same("sequence_length", "max_sequence_length", self._max_sequence_length, length)
+            self._max_sequence_length = length
+
+    def _use_seed(self, seed: int) -> None:
+        check_same("seed", "shuffle_seed", self._shuffle_seed or None, seed)
+        self._shuffle, self._shuffle_seed = True, seed
+
     def _where(self) -> str:
         return ", ".join(str(folder) for source in self._sources for folder in source.folders)
 
@@ -148,7 +163,8 @@ class GptHDF5MapDataProcessor:
         sources = []
         for folders, subset, _, key in self._sources:
             files = scan(folders, self._sort_files, key)
-            source = Source(files, subset, self._max_sequence_length, self._vocab_size, self._row_order(files[0]))
+            length = self._max_sequence_length or (self._default_length if len(files[0].shape) == 1 else None)
+            source = Source(files, subset, length, self._vocab_size, self._row_order(files[0]))
             if not len(source):
                 remedy = "Add data" if subset == ((0, 1),) else "Add data, or widen data_subset"
                 raise ValueError(f"{key} {', '.join(map(str, folders))} gives 0 samples. {remedy}.")

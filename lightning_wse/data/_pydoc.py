@@ -9,10 +9,11 @@ import numpy as np
 from lightning_wse.data._data_module import HDF5DataModule
 from lightning_wse.data._files import FORMAT_VERSION, VERSION_ATTRIBUTE, write_samples
 from lightning_wse.data._processor import GptHDF5MapDataProcessor
-from lightning_wse.data._settings import check_at_least
+from lightning_wse.data._settings import check_at_least, check_same
 
 _PARAGRAPHS_IN_A_RUN = 10
 _VALIDATION_EVERY = 10
+_LENGTH = 128
 
 
 class PydocDataModule(HDF5DataModule):
@@ -28,7 +29,7 @@ class PydocDataModule(HDF5DataModule):
     """
 
     def __init__(
-        self, *, data_dir: str | os.PathLike, batch_size: int, max_sequence_length: int = 128, shuffle_seed: int = 0
+        self, *, data_dir: str | os.PathLike, batch_size: int, max_sequence_length: int = _LENGTH, shuffle_seed: int = 0
     ) -> None:
         check_at_least(1, max_sequence_length=max_sequence_length)
         root = Path(data_dir).expanduser().absolute()
@@ -51,6 +52,13 @@ class PydocDataModule(HDF5DataModule):
                     f"The {split} text has {count} samples of {self._length} bytes, too few for one batch of "
                     f"{self._batch_size}. Lower batch_size or max_sequence_length."
                 )
+
+    def _use_length(self, length: int, *, is_default: bool) -> None:
+        if not is_default:
+            check_same(
+                "sequence_length", "max_sequence_length", None if self._length == _LENGTH else self._length, length
+            )
+            self._length = length
 
     def prepare_data(self) -> None:
         for split, text in _split_text().items():

@@ -10,6 +10,7 @@ from lightning_wse.data._files import is_whole
 from lightning_wse.data._preprocess._config import Config, put
 from lightning_wse.data._preprocess._errors import needing_extra
 from lightning_wse.data._processor import GptHDF5MapDataProcessor
+from lightning_wse.data._settings import check_same
 
 
 class RawDatasetProcessor(GptHDF5MapDataProcessor):
@@ -71,6 +72,12 @@ class RawDatasetProcessor(GptHDF5MapDataProcessor):
 
     def _planned_length(self) -> int | None:
         return self._config.processing.max_seq_length
+
+    def _use_length(self, length: int, *, is_default: bool) -> None:
+        if "max_seq_length" not in self._config.given["processing"]:
+            self._config = Config(put(self._config.given, {"processing.max_seq_length": length}))
+        elif not is_default:
+            check_same("sequence_length", "max_sequence_length", self._planned_length(), length)
 
     def _where(self) -> str:
         return str(self._config.setup.data.source)

@@ -58,6 +58,11 @@ def check_switches(**values: object) -> None:
             raise ValueError(f"{name} must be true or false, not {value!r}.")
 
 
+def check_same(setting: str, name: str, own: int | None, wanted: int) -> None:
+    if own not in (None, wanted):
+        raise ValueError(f"{setting}: it is {wanted}, and the data has {name}={own}. Leave one of the two out.")
+
+
 def sources_of(data_dir: Any, mixture: Any, data_subset: str | None) -> list[SourceSettings]:
     """With weights that sum to 1, and without those of weight 0."""
     if (data_dir is None) == (mixture is None):
