@@ -39,6 +39,8 @@ class Decoder(nn.Module):
 
     # Of pretrained weights. Checkpoints keep it, for the way back to Hugging Face.
     _origin: Origin | None = None
+    # The callback ZLoss sets it.
+    _z_loss_weight = 0.0
 
     def __init__(self, config: DecoderConfig) -> None:
         super().__init__()
@@ -97,13 +99,17 @@ class Decoder(nn.Module):
         num_tokens = batch.get(NUM_TOKENS, num_tokens)
         routing = Routing(input_ids, mask) if config.moe else None
         x = self._states(input_ids, batch.get("attention_span"), batch.get("position_ids"), routing)
-        losses, predictions = head_loss(self.lm_head, self._finish, x, labels, config.vocab_size, metrics is not None)
+        wanted = metrics is not None, self.training and self._z_loss_weight > 0
+        losses, predictions, sums = head_loss(self.lm_head, self._finish, x, labels, config.vocab_size, *wanted)
         token_losses = losses * mask
+        total = token_losses.sum()
+        if sums is not None:
+            total = total + self._z_loss_weight * (sums.square() * mask).sum()
         if config.loss_scaling == "batch_size":
-            loss = token_losses.sum() * (config.loss_weight / len(labels))
+            loss = total * (config.loss_weight / len(labels))
         else:
             count = mask.sum(dtype=token_losses.dtype) if num_tokens is None else torch.as_tensor(num_tokens)
-            loss = ratio(token_losses.sum(), count.to(token_losses))
+            loss = ratio(total, count.to(token_losses))
         if config.moe and routing and self.training:
             loss = loss + routing.load_balancing_loss(config.moe.load_balancing_loss_coef or 0.0)
         if metrics is not None and predictions is not None:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_wse.models._attention import softcap
-from lightning_wse.models._loss import cross_entropy
+from lightning_wse.models._loss import cross_entropy, log_partition
 from lightning_wse.models._parts import forward_hooks, is_observed, recomputed
 from lightning_wse.streaming._advice import advice
 from lightning_wse.streaming._kernels import is_handling
@@ -18,6 +18,9 @@ from lightning_wse.streaming._torch import uncompiled
 _MOST = {"cpu": 2**26, "cuda": 2**28}
 # Tokens by ids. A CPU's tile stays in its cache, and a GPU's is large enough to hide the launches.
 _TILE = {"cpu": (1024, 1024), "cuda": (8192, 8192)}
+
+
+_Results = tuple[Tensor, Tensor | None, Tensor | None]
 
 
 class Finish(NamedTuple):
@@ -32,23 +35,25 @@ class Finish(NamedTuple):
 
 
 def head_loss(
-    head: nn.Module, finish: Finish, x: Tensor, labels: Tensor, vocab_size: int, predicts: bool
-) -> tuple[Tensor, Tensor | None]:
-    """Each token's cross-entropy, and the likeliest ids if it ``predicts``."""
+    head: nn.Module, finish: Finish, x: Tensor, labels: Tensor, vocab_size: int, predicts: bool, sums: bool
+) -> _Results:
+    """Each token's cross-entropy, the likeliest ids if it ``predicts``, and the logits' logsumexp if it ``sums``."""
 
-    def whole(x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor | None]:
+    def whole(x: Tensor, labels: Tensor) -> _Results:
         logits = finish(head(x))
-        return cross_entropy(logits, labels), logits.detach().argmax(dim=-1) if predicts else None
+        ids = logits.detach().argmax(dim=-1) if predicts else None
+        return cross_entropy(logits, labels), ids, log_partition(logits) if sums else None
 
     most = _MOST.get(x.device.type)
     if most is None or labels.numel() * vocab_size <= most or is_observed(head):
         return whole(x, labels)
     rows, targets = x.flatten(0, 1), labels.flatten().long()
     if _is_plain_product(head):
-        losses, ids = _in_tiles(head, rows, targets, finish, predicts)
+        losses, ids, totals = _in_tiles(head, rows, targets, finish, predicts)
     else:
-        losses, ids = _in_rows(whole, rows, targets, max(most // vocab_size, 1))
-    return losses.view(labels.shape), ids.view(labels.shape) if predicts else None
+        losses, ids, totals = _in_rows(whole, rows, targets, max(most // vocab_size, 1))
+    shape = labels.shape
+    return losses.view(shape), ids.view(shape) if predicts else None, totals.view(shape) if sums else None
 
 
 @uncompiled
@@ -58,11 +63,11 @@ def _is_plain_product(head: nn.Module) -> bool:
     return is_plain and not advice().is_too_large(cast(Tensor, head.weight))
 
 
-def _in_rows(whole: Callable[..., Any], rows: Tensor, targets: Tensor, size: int) -> tuple[Tensor, Any]:
+def _in_rows(whole: Callable[..., Any], rows: Tensor, targets: Tensor, size: int) -> list[Any]:
     """For a head that has to be called, such as one with an adapter."""
     parts = zip(rows[None].split(size, 1), targets[None].split(size, 1), strict=True)
-    losses, ids = zip(*(recomputed(whole, *part) for part in parts), strict=True)
-    return torch.cat(losses, 1), None if ids[0] is None else torch.cat(ids, 1)
+    results = zip(*(recomputed(whole, *part) for part in parts), strict=True)
+    return [None if each[0] is None else torch.cat(each, 1) for each in results]
 
 
 @uncompiled  # A compiler would unroll thousands of tiles.
@@ -111,7 +116,7 @@ class _TiledLoss(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, finish: Finish, predicts: bool
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor, Tensor]:
         tiles = _Tiles(x, weight, bias, labels, finish)
         peaks = x.new_full((len(x), 1), -torch.inf, dtype=tiles.wide)
         sums, chosen, likeliest = torch.zeros_like(peaks), torch.zeros_like(peaks), torch.zeros_like(labels)[:, None]
@@ -129,11 +134,12 @@ class _TiledLoss(torch.autograd.Function):
         totals = sums.log_().add_(peaks)
         ctx.save_for_backward(x, weight, bias, labels, totals)
         ctx.finish = finish
-        return (totals - chosen).flatten() * (labels >= 0), likeliest.flatten()
+        ctx.set_materialize_grads(False)
+        return (totals - chosen).flatten() * (labels >= 0), likeliest.flatten(), totals.flatten().clone()
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, gradient: Tensor, _: Any) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, gradient: Tensor, _: Any, of_totals: Tensor | None) -> tuple[Tensor | None, ...]:
         x, weight, bias, labels, totals = ctx.saved_tensors
         tiles, finish = _Tiles(x, weight, bias, labels, ctx.finish), ctx.finish
         factors = (gradient * (labels >= 0))[:, None] * finish.scale
@@ -144,10 +150,12 @@ class _TiledLoss(torch.autograd.Function):
             for ids, part in tiles.columns():
                 of_part = torch.zeros_like(part, dtype=tiles.wide)
                 for tokens, logits, columns, inside in tiles.rows(ids, part):
-                    factor = factors[tokens]
-                    if finish.cap is not None:
-                        factor = factor * (1 - (logits / finish.cap).square())
-                    errors = logits.sub_(totals[tokens]).exp_().scatter_add_(1, columns, -inside).mul_(factor)
+                    slopes = 1 if finish.cap is None else 1 - (logits / finish.cap).square()
+                    chances = logits.sub_(totals[tokens]).exp_()
+                    extra = None if of_totals is None else chances * (of_totals[tokens, None] * finish.scale * slopes)
+                    errors = chances.scatter_add_(1, columns, -inside).mul_(factors[tokens] * slopes)
+                    if extra is not None:
+                        errors.add_(extra)
                     if of_bias is not None:
                         of_bias[ids].add_(errors.sum(dim=0))
                     errors = errors.to(x.dtype)

@@ -3,6 +3,7 @@
 Where parameters come out on the meta device, as for `plan` or for a phase that carries its weights, none is read.
 """
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +14,8 @@ from lightning_wse.models._checks import check_choice
 from lightning_wse.models._config import DecoderConfig
 from lightning_wse.models._decoder import Decoder
 from lightning_wse.models._deferred import check_shapes, held_weights
+from lightning_wse.models._description import Description
+from lightning_wse.models._drift import warn_of_drift
 from lightning_wse.models._hf import _hub
 from lightning_wse.models._hf._families import native_keys
 from lightning_wse.models._hf._layout import to_ours
@@ -40,17 +43,69 @@ def _native(origin: Origin, overrides: Mapping[str, Any]) -> Decoder:
         _check_scaling(config_of(keys), overrides)
         with torch.device("meta"):
             decoder = Decoder(given_config(merged(keys, overrides, "moe")))
-        _check_fit(keys, decoder)
+        _check_fit(keys, decoder, "Leave out the keys that change which weights the model has.")
     except (ValueError, TypeError) as error:
         raise ValueError(f"overrides: {error}") from None
     decoder._origin = origin
     _allocate(decoder)
+    _fill(decoder, origin)
+    return decoder
+
+
+def _fill(decoder: Decoder, origin: Origin) -> None:
     if wanted := {name: each for name, each in decoder.named_parameters() if not each.is_meta}:
         stored = _hub.read_weights(origin.source)
         weights = to_ours(stored, origin.config, fused_experts=has_fused_experts(decoder.config))
-        for name, parameter in wanted.items():
-            parameter.detach().copy_(weights[name].load())
-    return decoder
+        for name in filter(_is_base, wanted):
+            wanted[name].detach().copy_(weights[name].load())
+
+
+def _is_base(name: str) -> bool:
+    return not name.endswith((".lora_A", ".lora_B"))
+
+
+def load_weights(module: nn.Module, pretrained: str) -> None:
+    """Into the one decoder or transformers model within ``module``, whose settings stay its own."""
+    target = _language_model_in(module)
+    if "pretrained" in getattr(module, "hparams", ()) and isinstance(
+        getattr(module, "model", None), (Decoder, TransformersDecoder)
+    ):
+        raise ValueError(f"the model has pretrained weights already, and {pretrained} is a second source. Give one.")
+    origin = _hub.read_origin(pretrained)
+    try:
+        (_load_native if isinstance(target, Decoder) else _load_transformers)(target, origin)
+    except ValueError as error:
+        raise ValueError(f"{pretrained}: {error}") from None
+
+
+def _language_model_in(module: nn.Module) -> Any:
+    found = [each for each in module.modules() if isinstance(each, Decoder) or hasattr(each, "from_pretrained")]
+    if not found or any(each not in set(found[0].modules()) for each in found):
+        raise ValueError(
+            f"Hugging Face weights go into one decoder of lightning_wse.models or one model of transformers, and a "
+            f"{type(module).__name__} holds {'several' if found else 'neither'}. Load them in its own constructor."
+        )
+    return found[0]
+
+
+def _load_native(decoder: Decoder, origin: Origin) -> None:
+    keys = native_keys(origin.config)
+    _check_fit(keys, decoder, "Give the model the same sizes, or use PretrainedLanguageModel, which takes them over.")
+    warn_of_drift(Description(True, keys), decoder, origin.source)
+    decoder._origin = origin
+    _fill(decoder, origin)
+
+
+def _load_transformers(lm: Any, origin: Origin) -> None:
+    """Through a second model, since only transformers knows how a file's names map to its layers."""
+    _hub.read_weights(origin.source)  # Its errors are clearer.
+    options = {"config": copy.deepcopy(lm.config), "use_safetensors": True, "output_loading_info": True}
+    other, report = _hub.attempt(
+        "transformers cannot load it", lambda: type(lm).from_pretrained(origin.source, **options)
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise ValueError(f"it lacks {len(missing)} weights of a {type(lm).__name__}, such as {missing[0]}.")
+    lm.load_state_dict(other.state_dict())
 
 
 def _check_scaling(theirs: DecoderConfig, overrides: Mapping[str, Any]) -> None:
@@ -63,16 +118,19 @@ def _check_scaling(theirs: DecoderConfig, overrides: Mapping[str, Any]) -> None:
         )
 
 
-def _check_fit(keys: Keys, decoder: Decoder) -> None:
+def _check_fit(keys: Keys, decoder: Decoder, advice: str) -> None:
     ours, theirs = decoder.config, config_of(keys)
     if ours.moe and theirs.moe:
         theirs.moe.moe_implementation = ours.moe.moe_implementation
     if ours.share_embedding_weights and not theirs.share_embedding_weights:
-        raise ValueError("share_embedding_weights would drop the pretrained head. Leave it out.")
+        raise ValueError("share_embedding_weights would drop the pretrained head. Set it to false.")
     try:
-        check_shapes(expected_weights(theirs), held_weights(decoder.state_dict()))
+        check_shapes(
+            expected_weights(theirs),
+            held_weights({name: each for name, each in decoder.state_dict().items() if _is_base(name)}),
+        )
     except ValueError as error:
-        raise ValueError(f"{error} Leave out the keys that change which weights the model has.") from None
+        raise ValueError(f"{error} {advice}") from None
 
 
 def _allocate(decoder: Decoder) -> None:

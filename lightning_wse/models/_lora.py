@@ -36,13 +36,13 @@ def make_model_lora(model: nn.Module, lora_params: LoraParams | Sequence[LoraPar
 
 
 def _paths(path: tuple[nn.Module, ...]) -> Iterator[tuple[nn.Module, ...]]:
-    if isinstance(path[-1], (nn.Linear, nn.Embedding)) or _is_conv1d(path[-1]):
+    if isinstance(path[-1], (nn.Linear, nn.Embedding)) or is_conv1d(path[-1]):
         yield path
     for child in path[-1].children():
         yield from _paths((*path, child))
 
 
-def _is_conv1d(layer: nn.Module) -> bool:
+def is_conv1d(layer: nn.Module) -> bool:
     """transformers' linear layer for GPT-2, whose weight is transposed."""
     return type(layer).__name__ == "Conv1D" and type(layer).__module__.startswith("transformers.")
 
@@ -70,10 +70,10 @@ class _Adapter:
         self._is_table = isinstance(layer, nn.Embedding)
         # torch's attention reads the weight of its output layer, and never calls it.
         self._caller = path[-2] if len(path) > 1 and isinstance(path[-2], nn.MultiheadAttention) else layer
-        stock = type(layer).forward in (nn.Linear.forward, nn.Embedding.forward) or _is_conv1d(layer)
+        stock = type(layer).forward in (nn.Linear.forward, nn.Embedding.forward) or is_conv1d(layer)
         self._always_merges = not stock or self._caller is not layer
         self._can_merge = "weight" in dict(layer.named_parameters(recurse=False))
-        self._transposed = self._is_table or _is_conv1d(layer) or (config.fan_in_fan_out and not stock)
+        self._transposed = self._is_table or is_conv1d(layer) or (config.fan_in_fan_out and not stock)
         if config.r:
             self._check(f"a {type(layer).__name__}" + (f" in {type(path[-2]).__name__}" if len(path) > 1 else ""))
 

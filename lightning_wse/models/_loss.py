@@ -37,6 +37,11 @@ def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     return F.cross_entropy(logits.flatten(0, 1), labels.flatten().long(), reduction="none").view(labels.shape)
 
 
+def log_partition(logits: Tensor) -> Tensor:
+    """What the z-loss squares."""
+    return logits.to(torch.promote_types(logits.dtype, torch.float32)).logsumexp(dim=-1)
+
+
 def ratio(total: Tensor, count: Tensor) -> Tensor:
     """A wholly masked batch gives 0, where a NaN would spread to every weight."""
     return total / count.masked_fill(count == 0, 1)

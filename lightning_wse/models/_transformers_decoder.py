@@ -9,13 +9,16 @@ from torch import Tensor, nn
 
 from lightning_wse.models._checks import check_indices
 from lightning_wse.models._config import DecoderConfig
-from lightning_wse.models._loss import NUM_TOKENS, check_batch, cross_entropy, ratio
+from lightning_wse.models._loss import NUM_TOKENS, check_batch, cross_entropy, log_partition, ratio
 from lightning_wse.models._metrics import EvalMetrics
 from lightning_wse.models._origin import Origin
 
 
 class TransformersDecoder(nn.Module):
     """Keeps the model as `lm`, and shows it only tokens: it would shift our labels, and hide what our mask weights."""
+
+    # The callback ZLoss sets it.
+    _z_loss_weight = 0.0
 
     def __init__(self, lm: Any, origin: Origin) -> None:
         super().__init__()
@@ -37,7 +40,10 @@ class TransformersDecoder(nn.Module):
         losses = cross_entropy(logits, batch["labels"]) * batch["attention_mask"]
         num_tokens = batch.get(NUM_TOKENS, num_tokens)
         count = batch["attention_mask"].sum() if num_tokens is None else torch.as_tensor(num_tokens)
-        loss = ratio(losses.sum(), count.to(losses))
+        total = losses.sum()
+        if self.training and self._z_loss_weight:
+            total = total + self._z_loss_weight * (log_partition(logits).square() * batch["attention_mask"]).sum()
+        loss = ratio(total, count.to(losses))
         if self.training and balancing:
             loss = loss + self.lm.config.get_text_config().router_aux_loss_coef * torch.stack(balancing).mean()
         if metrics is not None:

@@ -367,3 +367,12 @@ def _replace(owner: Any, name: str, value: Any) -> Iterator[None]:
             delattr(owner, name)
         else:
             setattr(owner, name, previous)
+
+
+def int8_product(left: Tensor, right: Tensor) -> Tensor:
+    """Of two matrices, in int32. CUDA's kernel takes over 16 rows and multiples of 8, so zeros fill them up."""
+    (rows, terms), columns = left.shape, right.shape[1]
+    if rows <= 16 or terms % 8 or columns % 8:
+        left = torch.nn.functional.pad(left, (0, -terms % 8, 0, max(17 - rows, 0)))
+        right = torch.nn.functional.pad(right.T, (0, -terms % 8, 0, -columns % 8)).T
+    return torch._int_mm(left, right)[:rows, :columns]
