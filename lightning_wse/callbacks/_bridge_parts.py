@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from lightning_wse.callbacks._base import Outputs
+from lightning_wse.callbacks._equal_micro_batches import weighs_equally
 from lightning_wse.callbacks._micro_batches import MicroBatches
 from lightning_wse.callbacks._outputs import as_outputs
 from lightning_wse.callbacks._parts import Part, detached, joined, split
@@ -23,7 +24,7 @@ class Parts:
         with self._training.sized(view, batch) as size:
             if size is None:
                 return run(batch, 1.0, True, True)
-            return self._in_parts(split(view.model, batch, size), "training_step", run)
+            return self._in_parts(split(view.model, batch, size, weighs_equally(view, "fit")), "training_step", run)
 
     def validation_step(self, step: Callable[..., Any], batch: Any, *rest: Any) -> Any:
         view, results = self._view, []

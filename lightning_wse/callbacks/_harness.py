@@ -18,7 +18,9 @@ from lightning_wse._atomic import atomic_write
 from lightning_wse.callbacks._base import ValidationCallback
 from lightning_wse.callbacks._flags import Flags
 from lightning_wse.callbacks._plain_view import PlainView
+from lightning_wse.callbacks._stepping import falls_on
 from lightning_wse.callbacks._view import TrainerView
+from lightning_wse.callbacks._weight_ema import averaged
 from lightning_wse.evals import _ranks, _subject
 from lightning_wse.evals._runner import Runner
 from lightning_wse.evals._tokens import Tokens
@@ -33,6 +35,8 @@ _SHARDING = (strategies.FSDPStrategy, strategies.ModelParallelStrategy)
 
 class Harness(ValidationCallback):
     _scope: str
+    # EvaluationSchedule sets it.
+    _counts_from_zero = False
 
     def __init__(
         self,
@@ -186,7 +190,8 @@ class Harness(ValidationCallback):
         return Runner(subject, tokens, length, self._batch_size, strategy.root_device, budget, computing, is_sharded)
 
     def on_train_batch_end(self, trainer: TrainerView, model: Module, outputs: Any, batch: Any, batch_idx: int) -> None:
-        is_due = self.every_n_steps and trainer.global_step % self.every_n_steps == 0
+        every, step = self.every_n_steps, trainer.global_step
+        is_due = falls_on(step, every) if self._counts_from_zero else every and step % every == 0
         # Now, and not when the fit ends, so that the monitors see the last scores.
         is_last = isinstance(trainer, PlainView) and trainer.is_final_iteration
         if trainer.should_run_optimizer_step and (is_due or is_last):
@@ -220,7 +225,7 @@ class Harness(ValidationCallback):
             lightning: Any = trainer._lightning
             within_forward(lightning.strategy.model, runner.subject.model, work)
 
-        with isolate_rng(), contextlib.ExitStack() as stack:
+        with isolate_rng(), averaged(trainer._lightning), contextlib.ExitStack() as stack:
             for module in trainer.model.modules():
                 stack.callback(setattr, module, "training", module.training)
             trainer.model.eval()

@@ -4,29 +4,37 @@ import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 
+import lightning.pytorch as pl
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lightning_wse.callbacks._view import TrainerView
+from lightning_wse.plugin._shards import is_split, local, whole
 from lightning_wse.plugin._strategy import WSEStrategy
 from lightning_wse.streaming._compact import stored
 from lightning_wse.streaming._engine import Engine
 from lightning_wse.streaming._norms import sum_of_squares
+from lightning_wse.streaming._optimizer import parameters_of
 
 _CLIPPING = "clipping"
 
 
-def streaming_engine(trainer: TrainerView) -> Engine | None:
+def streaming_engine(trainer: TrainerView | pl.Trainer) -> Engine | None:
     """None where the tensors are already where the computing is done."""
-    strategy = getattr(trainer._lightning, "strategy", None)
+    strategy = getattr(trainer._lightning if isinstance(trainer, TrainerView) else trainer, "strategy", None)
     return strategy._engine if isinstance(strategy, WSEStrategy) and strategy._engine.streams else None
 
 
-def squares(trainer: TrainerView, tensors: Sequence[Tensor], may_wait: bool = False) -> list[Callable[[], float]]:
+def squares(
+    trainer: TrainerView | pl.Trainer, tensors: Sequence[Tensor], may_wait: bool = False
+) -> list[Callable[[], float]]:
     """For each tensor as it is now, a function that gives its sum of squares."""
     tensors = list(map(stored, tensors))
     if (engine := streaming_engine(trainer)) is not None:
         return engine.norms.squares(tensors, may_wait)
+    # The norm of a split tensor stands in for it, and has the same sum of squares.
+    tensors = [whole(torch.linalg.vector_norm(each.detach().float())) if is_split(each) else each for each in tensors]
     if all(each.is_cpu or each.is_sparse for each in tensors):
         sums = [sum_of_squares(each) for each in tensors]
     else:
@@ -41,6 +49,21 @@ def squares(trainer: TrainerView, tensors: Sequence[Tensor], may_wait: bool = Fa
 
 def root_of(sums: Iterable[Callable[[], float]]) -> Tensor:
     return torch.tensor(math.sqrt(sum(each() for each in sums)), dtype=torch.float32, device="cpu")
+
+
+def _gradients(optimizer: Optimizer) -> list[Tensor]:
+    return [each.grad for each in parameters_of(optimizer) if each.grad is not None]
+
+
+def gradient_norm(trainer: pl.Trainer, optimizer: Optimizer) -> float:
+    return math.sqrt(sum(each() for each in squares(trainer, _gradients(optimizer))))
+
+
+def clip_exactly(trainer: pl.Trainer, optimizer: Optimizer, max_norm: float) -> None:
+    """As Levanter does, without the 1e-6 that torch adds to the norm."""
+    if (norm := gradient_norm(trainer, optimizer)) > max_norm:
+        for gradient in _gradients(optimizer):
+            local(stored(gradient)).mul_(max_norm / norm)
 
 
 def expect_clipping(trainer: TrainerView) -> None:

@@ -1,6 +1,8 @@
 """Records the operations of some steps, for a trace viewer."""
 
+import os
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,9 +22,16 @@ class OpProfiler(Callback):
         start_step: The first step, counted as `global_step` is. -1 is the first of the fit.
         end_step: The last step. -1 makes it ten steps in all.
         host_activities: The hosts of a wafer cluster to profile. Here global rank 0 is profiled.
+        outdir: The folder for the trace. By default the run's own.
     """
 
-    def __init__(self, start_step: int = -1, end_step: int = -1, host_activities: list[str] | None = None) -> None:
+    def __init__(
+        self,
+        start_step: int = -1,
+        end_step: int = -1,
+        host_activities: list[str] | None = None,
+        outdir: str | os.PathLike | None = None,
+    ) -> None:
         for name, value in (("start_step", start_step), ("end_step", end_step)):
             if type(value) is not int or value < -1:
                 raise ValueError(f"{name}={value!r} must be the number of a step, or -1.")
@@ -31,6 +40,7 @@ class OpProfiler(Callback):
         self.start_step = start_step
         self.end_step = end_step
         self.host_activities = host_activities
+        self.outdir = outdir
         self._recording = ExitStack()
         self._last: int | None = None
 
@@ -51,8 +61,9 @@ class OpProfiler(Callback):
         if self._last is None and self.start_step <= step <= last and trainer._is_global_zero:
             self._last = last
             profiler = torch.profiler.profile()
-            self._recording.callback(profiler.export_chrome_trace, str(trainer.artifact_dir / "chrome_trace.json"))
-            trainer.artifact_dir.mkdir(parents=True, exist_ok=True)
+            folder = Path(self.outdir or trainer.artifact_dir).expanduser()
+            self._recording.callback(profiler.export_chrome_trace, str(folder / "chrome_trace.json"))
+            folder.mkdir(parents=True, exist_ok=True)
             self._recording.enter_context(profiler)
 
     def on_train_batch_end(

@@ -28,9 +28,12 @@ class Part(NamedTuple):
     share: float
 
 
-def split(model: nn.Module, batch: Any, size: int) -> list[Part]:
+def split(model: nn.Module, batch: Any, size: int, by_samples: bool = False) -> list[Part]:
+    """``by_samples`` gives the plain mean of the parts' losses instead."""
     count = samples_in(batch)
     starts = [*range(0, count, size)]
+    if by_samples:
+        return [Part(_rows(batch, slice(at, at + size), count), min(size, count - at) / count) for at in starts]
     weights = _weights(model, batch, [_rows(batch, slice(start, start + size), count) for start in starts])
     # A part with nothing to score would give a NaN, so it joins its neighbour.
     scored = [(start, weight) for start, weight in zip(starts, weights, strict=True) if weight] or [(0, 1.0)]

@@ -1,5 +1,6 @@
 """The tokenizer and the generation config that go with an export."""
 
+import itertools
 import json
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,12 @@ from lightning_wse.models._origin import Origin
 _IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
+def check_eos_ids(name: str, ids: Any) -> None:
+    is_list = isinstance(ids, (list, tuple)) and ids and all(type(each) is int and each >= 0 for each in ids)
+    if ids is not None and not is_list:
+        raise ValueError(f"{name}: expected a list of one or more token ids, got {ids!r:.80}")
+
+
 class Companions:
     """Loaded at once, so that a tokenizer that is missing shows before the weights are written."""
 
@@ -17,6 +24,7 @@ class Companions:
         self.config = config
         self.tokenizer: Any = None
         self._generation = origin.generation_config if origin else None
+        self._is_pretrained = origin is not None
         if tokenizer is not None:
             self._replace(_hub.locate(tokenizer))
         elif origin is not None and origin.has_tokenizer:
@@ -41,6 +49,30 @@ class Companions:
         own = {name: value for name, value in ids.items() if value is not None}
         rest = {key: value for key, value in (self._generation or {}).items() if key not in _IDS}
         self._generation = _hub.read_json(source, _hub.GENERATION) or rest | own
+
+    def pad_tokenizer(self) -> None:
+        if self.tokenizer is None:
+            raise ValueError("there is no tokenizer to pad, since the model came with none. Name one as `tokenizer`.")
+        known, size = self.tokenizer.get_vocab(), self._vocab_size
+        names = (name for number in itertools.count() if (name := f"<|padding_{number}|>") not in known)
+        self.tokenizer.add_tokens(list(itertools.islice(names, max(size - len(self.tokenizer), 0))))
+
+    def stop_at(self, ids: list[int] | None) -> None:
+        """Without ``ids``, only a pretrained model has a generation config."""
+        if ids is None:
+            self._generation = self._generation if self._is_pretrained else None
+            return
+        size = self._vocab_size if self.tokenizer is None else len(self.tokenizer)
+        if max(ids) >= size:
+            raise ValueError(f"the end-of-text id {max(ids)} is outside the vocabulary of {size} tokens.")
+        own, start = (getattr(self.tokenizer, name, None) for name in ("eos_token_id", "bos_token_id"))
+        rest = (self._generation or {}) if self._is_pretrained else {}
+        self._generation = rest | {"eos_token_id": sorted({*ids} if own is None else {*ids, own})}
+        self._generation |= {} if start is None else {"bos_token_id": start}
+
+    @property
+    def _vocab_size(self) -> int:
+        return int(_hub.config_from(self.config).get_text_config().vocab_size)
 
     def save(self, folder: Path) -> None:
         if self.tokenizer is not None:

@@ -68,10 +68,16 @@ def convert(
 
 
 def export(
-    model: Model, path: Path, tokenizer: str | None, dtype: torch.dtype | None, check: Callable[[], None]
+    model: Model,
+    path: Path,
+    tokenizer: str | None,
+    dtype: torch.dtype | None,
+    check: Callable[[], None],
+    adjust: Callable[[Companions], None] = lambda _: None,
 ) -> list[str]:
     theirs, notices = as_transformers(model, dtype)
     companions = Companions(theirs.description.config, theirs.description.origin, tokenizer)
+    adjust(companions)
     check_room(path, size_of(theirs.weights))
     write_folder(path, theirs.weights, companions, check)
     if older_keys(companions.config) is None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Literal
@@ -29,6 +29,11 @@ from lightning_wse.streaming._engine import Engine, names_on_meta
 from lightning_wse.streaming._sizes import parse_size
 from lightning_wse.streaming._tensors import Layout
 from lightning_wse.streaming._torch import uncompiled
+
+
+def copied_bytes(callbacks: Iterable[Any], model: torch.nn.Module) -> int:
+    """What callbacks such as WeightEMA keep in MemoryX."""
+    return sum(each._copied_bytes(model) for each in callbacks if hasattr(each, "_copied_bytes"))
 
 
 class WSEStrategy(Support, ExactResume, Checkpoints):
@@ -145,6 +150,7 @@ class WSEStrategy(Support, ExactResume, Checkpoints):
             with self._engine.building():
                 self.setup_optimizers(trainer)
         self.setup_precision_plugin()
+        self._engine.coming_copies = fitting * copied_bytes(trainer.callbacks, self.model)  # type: ignore[attr-defined]
         placement = self._engine.start(self.model, self.optimizers if fitting else (), trainer.scaler, self._groups)
         self._buffers_due = fitting
         rank_zero_info(summarize(self._engine, placement, self.accelerator, self.world_size))

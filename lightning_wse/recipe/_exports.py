@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Trainer
-from torch.nn import Module
 
 from lightning_wse.callbacks import ExportToHuggingFace
 from lightning_wse.plugin._patching import swapped
@@ -54,9 +53,9 @@ def holding_failures(trainer: Trainer, checkpoint: Path) -> Iterator[None]:
     """An export's error waits for the end of the block, which is to save ``checkpoint``."""
     failures: list[tuple[ExportToHuggingFace, Exception]] = []
 
-    def attempt(export: ExportToHuggingFace, write: Callable[[Module], None], module: Module) -> None:
+    def attempt(export: ExportToHuggingFace, write: Callable[..., None], *args: Any) -> None:
         try:
-            write(module)
+            write(*args)
         except Exception as error:
             failures.append((export, error))
 

@@ -119,6 +119,8 @@ class Engine:
         self._whole: set[int] = set()
         # For the next ``start`` to make room by: the greatest density of each sparse weight, by its id.
         self.densities: dict[int, float] = {}
+        # Likewise: the bytes of the copies of weights that a callback is going to make.
+        self.coming_copies = 0
         self.replica: Replica | None = None
         self._interrupts = Interrupts()
         self._run = contextlib.ExitStack()
@@ -182,7 +184,7 @@ class Engine:
             replica = Replica(groups, module, self.store, self._pager, self._link, self._parameters)
         own = Footprint.of(parameters, optimizers, replica.plan(optimizers) if replica else (), self.densities)
         is_sparse, self.densities = bool(self.densities), {}
-        own = dataclasses.replace(own, copies=bytes_of_copies(parameters, self.store))
+        own = dataclasses.replace(own, copies=bytes_of_copies(parameters, self.store) + self.coming_copies)
         placement = place(self.store, self._tier, parameters, own, self._host_cap, groups.node if groups else Group())
         if self._tier == "host" and self._host_cap is not None:
             warnings.warn(

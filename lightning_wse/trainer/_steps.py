@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from lightning_wse import _summaries
 from lightning_wse.callbacks._base import Outputs
+from lightning_wse.callbacks._equal_micro_batches import weighs_equally
 from lightning_wse.callbacks._loops import GradientAccumulation
 from lightning_wse.callbacks._micro_batches import MicroBatches
 from lightning_wse.callbacks._outputs import as_outputs
@@ -115,8 +116,9 @@ class Steps(TrainerView):
         with self._micro_batches[command].sized(self, batch, by_default=True) as size:
             if size is None:
                 return step(batch)
-            whole = self._whole_batch_arguments(batch)
-            parts = split(self.model, {**batch, NUM_TOKENS: whole["num_tokens"]} if whole else batch, size)
+            equally = weighs_equally(self, command)
+            whole = {} if equally else self._whole_batch_arguments(batch)
+            parts = split(self.model, {**batch, NUM_TOKENS: whole["num_tokens"]} if whole else batch, size, equally)
             quiet, outputs = self._batch and dataclasses.replace(self._batch, logs=False), []
             for part in parts:
                 follow = part is not parts[-1]

@@ -19,6 +19,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning_wse.plugin._patching import swapped
 
 log = logging.getLogger("lightning.pytorch")
+SIGTERM_FILE = "last-sigterm.ckpt"
 
 
 class Signals:
@@ -79,7 +80,7 @@ def sigterm_checkpoint(trainer: "pl.Trainer") -> str:
         named = isinstance(logger, (CSVLogger, TensorBoardLogger)) and isinstance(logger._version, str)
         version = [str(logger.version)] if named else []
         folder = os.path.join(logger.save_dir or trainer.default_root_dir, str(logger.name), *version)
-    return os.path.join(folder or os.path.join(trainer.default_root_dir, "checkpoints"), "last-sigterm.ckpt")
+    return os.path.join(folder or os.path.join(trainer.default_root_dir, "checkpoints"), SIGTERM_FILE)
 
 
 def is_source_and_last(trainer: "pl.Trainer", path: str) -> bool:
