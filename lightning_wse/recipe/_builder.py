@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,20 +13,30 @@ from lightning.pytorch import Callback, LightningDataModule, LightningModule, Tr
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities import rank_zero_warn
 
-from lightning_wse import WSEStrategy
+from lightning_wse._schema import unknown
+from lightning_wse.data import ScheduledDataModule
 from lightning_wse.models import PretrainedLanguageModel
+from lightning_wse.plugin._building import born_in_memoryx
 from lightning_wse.plugin._precision import widen_if_slow
 from lightning_wse.recipe import _yaml
 from lightning_wse.recipe._checkpoint import saved_model_config
 from lightning_wse.recipe._errors import UsageError, under_key
 from lightning_wse.recipe._optimizers import attach_optimizer
 from lightning_wse.recipe._parser import WSE_CLASSES, Layer, RecipeParser
+from lightning_wse.simple_train import OptimizerConfig
+from lightning_wse.simple_train._environment import set_variables
 
 TRAINER_COMMANDS = {
     "fit": "Train a model.",
     "validate": "Evaluate a model on its validation data.",
     "test": "Evaluate a model on its test data.",
     "predict": "Run a model on its prediction data.",
+}
+# A config that does not use them is dumped without them, and so still runs under a plain LightningCLI.
+_OWN_SECTIONS = {
+    "optimizer_config": "An optimizer with its schedule and clipping, by `type` or `class_path`.",
+    "batches": "The arguments of ScheduledDataModule, which then decides the batches of `data`.",
+    "env_vars": "Environment variables for the run.",
 }
 _TRUE_PRECISIONS = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
 
@@ -56,9 +67,16 @@ class Builder(LightningCLI):
         self._command_options = parser.add_method_arguments(
             Trainer, self.command, skip={*self.subcommands()[self.command]}
         )
+        for name, summary in _OWN_SECTIONS.items():
+            parser.add_argument(f"--{name}", type=dict[str, Any] | None, help=summary)
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        for layer in self._layers:  # Parsing imports the user's modules.
+            set_variables(layer.settings.get("env_vars"))
         self.config = self.parser.parse_layers(self._layers, self._options)
+        set_variables(self.config.env_vars)
+        if self.config.get("optimizer") and self.config.optimizer_config is not None:
+            raise UsageError("optimizer_config: it replaces the `optimizer` section. Leave one of the two out.")
         if self.config.get("lr_scheduler") and not self.config.get("optimizer"):
             raise UsageError("lr_scheduler: this section needs an `optimizer` section beside it.")
 
@@ -72,7 +90,10 @@ class Builder(LightningCLI):
         return settings
 
     def dump(self, **options: bool) -> str:
-        return self.parser.dump(self.config, **{"skip_unset": False, "skip_validation": True, **options})
+        config = self.config.clone()
+        for name in (name for name in _OWN_SECTIONS if config[name] is None):
+            del config[name]
+        return self.parser.dump(config, **{"skip_unset": False, "skip_validation": True, **options})
 
     @property
     def module_class(self) -> Any:
@@ -105,17 +126,27 @@ class Builder(LightningCLI):
         return trainer
 
     def build_model(self, trainer: Trainer | None = None) -> LightningModule:
-        with _born_in_memoryx(trainer), under_key("model"):
+        with born_in_memoryx(trainer), under_key("model"):
             model: LightningModule = self.parser.build(self.config, "model").model
         if self.config.get("optimizer"):
             sections = self.parser.build(self.config, "optimizer", "lr_scheduler")
             attach_optimizer(model, sections.optimizer, sections.get("lr_scheduler"))
+        if self.config.optimizer_config is not None:
+            config = OptimizerConfig._read(self.config.optimizer_config, "optimizer_config")
+            with under_key("model"):
+                config.attach(model)
         return model
 
     def build_data(self) -> LightningDataModule | None:
         with under_key("data"):
             data: LightningDataModule | None = self.parser.build(self.config, "data").get("data")
-        return data
+        if (batches := self.config.batches) is None:
+            return data
+        _, *known = inspect.signature(ScheduledDataModule).parameters
+        for key in batches.keys() - known:
+            raise unknown(f"batches.{key}", key, known)
+        with under_key("batches"):
+            return ScheduledDataModule(data, **dict.fromkeys(known) | batches)
 
     def call(self, trainer: Trainer, model: LightningModule, data: LightningDataModule | None, **over: Any) -> None:
         options = {name: self.config[name] for name in self._command_options}
@@ -149,17 +180,3 @@ def quietly() -> Iterator[None]:
         yield
     finally:
         logging.disable(disabled)
-
-
-@contextlib.contextmanager
-def _born_in_memoryx(trainer: Trainer | None) -> Iterator[None]:
-    if trainer is None or not isinstance(trainer.strategy, WSEStrategy):
-        # Other strategies would build on the GPU, whose generator gives other weights than LightningCLI's.
-        yield
-        return
-    dtype = torch.get_default_dtype()
-    with trainer.init_module():
-        # True half precision changes the default dtype, and with it the random weights. Setup converts them later.
-        # `init_module` restores the dtype when it ends.
-        torch.set_default_dtype(dtype)
-        yield

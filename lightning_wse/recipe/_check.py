@@ -122,13 +122,20 @@ def outline(phase: Phase, command: str | None, *, with_data: bool = True) -> Out
         trainer = builder.build_trainer(kind=_Unstarted, **(_ANY_MACHINE if command is None else {}))
         data = None
         # A user's constructor may read the whole data set.
-        if with_data or str(builder.config.get("data.class_path")).startswith("lightning_wse."):
+        if (
+            with_data
+            or builder.config.batches
+            or str(builder.config.get("data.class_path")).startswith("lightning_wse.")
+        ):
             with contextlib.suppress(*([OSError] if command is None else [])):
                 data = builder.build_data()
         model, optimizers = _without_weights(phase, command, trainer, data)
         if not phase.keeps_own_checkpoints:
             loops.verify(trainer)
             _check_loader(phase, model, data)
+            for each in (data, *trainer.callbacks):  # type: ignore[attr-defined]
+                if hasattr(type(each), "_check_run") and phase.command == "fit":
+                    each._check_run(trainer)  # type: ignore[union-attr]
     return Outline(phase, trainer, model, data, optimizers)
 
 

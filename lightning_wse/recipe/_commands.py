@@ -46,7 +46,7 @@ def run(command: str, args: Sequence[str], ckpt_paths: Sequence[str] = ()) -> No
         phases = [recipe.parse(each.index, method) if each.command != method else each for each in recipe.phases]
         SelfManagedRun(recipe, _outlines(phases, command)).evaluate(command, _expanded(ckpt_paths))
     elif command == "validate_all":
-        if not ckpt_paths or recipe.ckpt_path:
+        if not ckpt_paths or (recipe.ckpt_path and not (recipe.has_train_section and recipe.ckpt_path == "last")):
             raise UsageError("validate_all takes its checkpoints from --ckpt_paths, as in --ckpt_paths 'out/*.ckpt'.")
         for path in _expanded(ckpt_paths):
             notify(f"validating {path}")
@@ -55,6 +55,8 @@ def run(command: str, args: Sequence[str], ckpt_paths: Sequence[str] = ()) -> No
         index, path = (len(recipe.phases) - 1, recipe.ckpt_path) if recipe.ckpt_path else _last_trained(recipe)
         _call(recipe.parse(index, method), path)
     else:
+        if recipe.has_train_section:
+            _outlines([first], command)  # So that a mistake does not wait for the weights to be made.
         _call(first, recipe.ckpt_path)
 
 
@@ -159,7 +161,7 @@ def convert(args: Sequence[str], output: Path | None) -> None:
     recipe = _unrun(args)
     with contextlib.redirect_stdout(sys.stderr):
         text = recipe.dump()
-    if len(recipe.layers) == 1 and not recipe.options and not recipe.ckpt_path:
+    if recipe.is_as_written:
         text = _yaml.dump(recipe.layers[0].settings)  # Without the defaults.
     if recipe.left_out:
         keys = ", ".join(recipe.left_out)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_wse.callbacks._jobs import densities_of
+from lightning_wse.plugin._strategy import copied_bytes
 from lightning_wse.recipe._check import Outline
 from lightning_wse.streaming._footprint import Footprint, state_bytes
 from lightning_wse.streaming._optimizer import needed_whole
@@ -47,7 +48,8 @@ def plan_of(outline: Outline) -> dict[str, Any]:
         "weights": sum(converted(storage.nbytes(), each) for storage, each in storages.items()),
         "gradients": ranks_on_node(outline)
         * sum(converted(live(each.nbytes, each), each) for each in trainable.values()),
-        "optimizer_state": sum(converted(live(nbytes, each), each) for nbytes, each in states),
+        "optimizer_state": sum(converted(live(nbytes, each), each) for nbytes, each in states)
+        + ranks_on_node(outline) * copied_bytes(outline.callbacks if trainable else (), outline.trained),
         "masks": ranks_on_node(outline) * sum(mask_bytes(*each) for each in sparse.items()),
     }
     return {

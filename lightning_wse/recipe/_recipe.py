@@ -1,12 +1,13 @@
 """Turns a command line, and the files that it names, into parsed phases."""
 
 import argparse
+import dataclasses
 import functools
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from lightning_wse.recipe import _modelzoo, _yaml
+from lightning_wse.recipe import _modelzoo, _train_form, _yaml
 from lightning_wse.recipe._arguments import recipes_and_options, take
 from lightning_wse.recipe._builder import TRAINER_COMMANDS, Builder
 from lightning_wse.recipe._errors import UsageError, placed
@@ -22,6 +23,7 @@ from lightning_wse.recipe._phase import (
     notify,
     replacing_classes,
 )
+from lightning_wse.simple_train import SimpleTrainConfig
 
 _PRINT_FLAGS = ("skip_default", "skip_unset")
 
@@ -43,6 +45,9 @@ class Recipe:
         if self._spell is str:
             self.options = recipes_and_options(args)[1]
         self.place = ", ".join(layer.path for layer in self.layers if layer.path)
+        self.has_train_section = self._spell is str and _train_form.recognizes(self.layers, self.options)
+        if self.has_train_section and not self._asks_for_help:
+            self._translate_train_section()
         self._method = command if command in TRAINER_COMMANDS else "validate" if command else "fit"
         self._holder = max((at for at, each in enumerate(self.layers) if "phases" in each.settings), default=None)
         self.has_phases = self._holder is not None
@@ -66,6 +71,22 @@ class Recipe:
                 raise UsageError(repeated[0])
         return Layer(document, path)
 
+    def _translate_train_section(self) -> None:
+        with placed(self.place):
+            self.layers, self.options, notices = _train_form.translate(self.layers, self.options, self.command)
+        self._spell = _train_form.spell
+        for notice in notices:
+            notify(": ".join(filter(None, [self.place, notice])))
+
+    @property
+    def _asks_for_help(self) -> bool:
+        return any(option in ("-h", "--help") for option in self.options)
+
+    @property
+    def is_as_written(self) -> bool:
+        """Whether its one file says everything."""
+        return len(self.layers) == 1 and not self.options and not self._given_ckpt_paths
+
     @property
     def ckpt_path(self) -> str | None:
         """Where the recipe as a whole starts from."""
@@ -77,7 +98,7 @@ class Recipe:
 
     @functools.cached_property
     def phases(self) -> list[Phase]:
-        if any(option in ("-h", "--help") for option in self.options):
+        if self._asks_for_help:
             self._print_help()
         return [self.parse(index) for index in range(len(self._entries))]
 
@@ -168,6 +189,10 @@ class Recipe:
         extra = argparse.ArgumentParser(usage=argparse.SUPPRESS, add_help=False)
         extra.add_argument_group("Phases").add_argument(
             "--phases.PHASE.KEY", metavar="VALUE", help="An option for one phase, by its name or its number from 1."
+        )
+        fields = ", ".join(each.name for each in dataclasses.fields(SimpleTrainConfig))
+        extra.add_argument_group("SimpleTrainConfig").add_argument(
+            "--train.FIELD", metavar="VALUE", help=f"A field of a recipe's `train:` section: {fields}."
         )
         _modelzoo.add_flags(extra)
         try:

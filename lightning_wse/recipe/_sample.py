@@ -1,6 +1,7 @@
 """A batch like those of a phase, and the number of its steps, found with as little of the data as will do."""
 
 import contextlib
+import dataclasses
 import math
 import warnings
 from typing import Any, NamedTuple
@@ -11,10 +12,11 @@ from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lightning_wse.callbacks._workloads import Uncountable
-from lightning_wse.data import GptHDF5MapDataProcessor, HDF5DataModule
+from lightning_wse.data import GptHDF5MapDataProcessor, HDF5DataModule, ScheduledDataModule
 from lightning_wse.loggers._rates import samples_in
 from lightning_wse.models._shape import longest_sequence
 from lightning_wse.recipe._check import LOADERS, Outline
+from lightning_wse.streaming._tensors import map_tensors
 
 
 class Sample(NamedTuple):
@@ -29,6 +31,8 @@ def sample_of(outline: Outline, ranks: int) -> Sample:
     split = LOADERS[outline.command]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The real loaders repeat them.
+        if isinstance(outline.data, ScheduledDataModule):
+            return _of_schedule(outline, outline.data, ranks)
         if isinstance(outline.data, HDF5DataModule):
             if not (given := outline.data._processors[split]):
                 raise Uncountable(f"it has no {split} data")
@@ -38,6 +42,15 @@ def sample_of(outline: Outline, ranks: int) -> Sample:
         except Exception as error:
             raise Uncountable(f"its data gives no batch yet ({error!r:.200})") from error
     return Sample(batch, samples_in(batch) * ranks, length and math.ceil(length / ranks))
+
+
+def _of_schedule(outline: Outline, data: ScheduledDataModule, ranks: int) -> Sample:
+    """The largest batch, made of copies of one sample."""
+    size, first = max(data._schedule.sizes), sample_of(dataclasses.replace(outline, data=data.data), 1)
+    if samples_in(first.batch) == 0:
+        raise Uncountable("its batches hold no tensor")
+    count = math.ceil(size / ranks)
+    return Sample(map_tensors(lambda each: each[[0] * count] if each.dim() else each, first.batch), size, None)
 
 
 def _of_tokens(outline: Outline, processor: GptHDF5MapDataProcessor, ranks: int) -> Sample:
@@ -56,7 +69,8 @@ def _of_tokens(outline: Outline, processor: GptHDF5MapDataProcessor, ranks: int)
 
 def _own_batch(outline: Outline, hook: str) -> tuple[Any, int | None]:
     """And the number of batches. `prepare_data` is left out, since it may download."""
-    data, model = outline.data or outline.phase.builder.build_data(), outline.model
+    builder, model = outline.phase.builder, outline.model
+    data = outline.data or (None if builder.config.batches else builder.build_data())
 
     def owner(name: str) -> Any:
         return data if data is not None and is_overridden(name, data) else model

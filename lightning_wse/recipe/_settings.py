@@ -22,6 +22,7 @@ _CIRCUMSTANCES = _WORKERS | {
     "enable_checkpointing",
     "enable_model_summary",
     "enable_progress_bar",
+    "env_vars",
     "log_every_n_steps",
     "logger",
     "loggers",
