@@ -24,6 +24,14 @@ def streamed(**options: str) -> object:
     return WSEStrategy(**options)
 
 
+def averaging(is_wanted: bool) -> list:
+    if not is_wanted:
+        return []
+    from lightning_wse.callbacks import WeightEMA
+
+    return [WeightEMA(0.99)]
+
+
 RUNS = {
     "plain": lambda: "auto",
     "fsdp2": OffloadingStrategy,
@@ -143,13 +151,14 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=4)
     parser.add_argument("--length", type=int, default=LENGTH)
     parser.add_argument("--fused", action="store_true", help="use the fused kernel of AdamW")
+    parser.add_argument("--ema", action="store_true", help="keep a moving average of the weights")
     parser.add_argument("--recompute", action="store_true")
     parser.add_argument("--precision", default="32-true")
     parser.add_argument("--accelerator", default="cpu", choices=("cpu", "cuda"))
     parser.add_argument("--finish", action="store_true", help="then save the weights, and validate")
     parser.add_argument("--peer", type=json.loads, default={}, help="other settings of DeepSpeed's, as JSON")
     options = parser.parse_args()
-    for name in ("fused", "precision", "accelerator", "finish") if options.run == "deepspeed" else ("peer",):
+    for name in ("fused", "ema", "precision", "accelerator", "finish") if options.run == "deepspeed" else ("peer",):
         if getattr(options, name) != parser.get_default(name):
             parser.error(f"--{name} does not apply to the {options.run} run. Leave it out.")
 
@@ -163,7 +172,8 @@ def main() -> None:
     if options.run == "deepspeed":
         train_with_deepspeed(build, loader, clock, options.peer)
     else:
-        trainer = make_trainer(options.run, options.steps, options.accelerator, [clock], precision=options.precision)
+        callbacks = [*averaging(options.ema), clock]
+        trainer = make_trainer(options.run, options.steps, options.accelerator, callbacks, precision=options.precision)
         with trainer.init_module():
             module = build()
         trainer.fit(module, loader)
