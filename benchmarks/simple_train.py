@@ -50,10 +50,11 @@ def int8(rounds: int) -> None:
 
 def tensor_parallel(_: int) -> None:
     one = recipe()
-    two = recipe("--trainer.devices=2", "--train.tensor_parallel_size=2")
-    for tag in one:
-        gaps = [abs(a.value - b.value) / a.value for a, b in zip(one[tag], two[tag], strict=True)]
-        print(f"{tag}: the largest relative difference of {len(gaps)} is {max(gaps):.2g}")
+    # Micro-batches change only the order of sums too, so they show how far training carries a rounding.
+    for options in (["--trainer.devices=2", "--train.tensor_parallel_size=2"], ["--train.per_device_parallelism=2"]):
+        pairs = zip(one["train_loss"], recipe(*options)["train_loss"], strict=True)
+        gaps = [abs(a.value - b.value) / a.value for a, b in pairs]
+        print(f"{options[-1]}: losses differ by {max(gaps[:20]):.1g} in 20 steps, and {max(gaps):.1g} in {len(gaps)}")
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from typing import Any
 
 from lightning_wse.callbacks._base import Outputs
 from lightning_wse.callbacks._equal_micro_batches import weighs_equally
+from lightning_wse.callbacks._flags import Flags
 from lightning_wse.callbacks._micro_batches import MicroBatches
 from lightning_wse.callbacks._outputs import as_outputs
 from lightning_wse.callbacks._parts import Part, detached, joined, split
@@ -17,7 +18,8 @@ from lightning_wse.plugin._patching import swapped
 class Parts:
     def __init__(self, view: PlainView) -> None:
         self._view = view
-        self._training, self._validation = MicroBatches("fit"), MicroBatches("validate")
+        # The validation of an average hides the other callbacks, and must be split all the same.
+        self._training, self._validation = MicroBatches("fit"), MicroBatches("validate", view.get_callbacks(Flags))
 
     def train(self, batch: Any, run: RunPart) -> Outputs:
         view = self._view

@@ -5,11 +5,12 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_wse.callbacks._harness import Harness
 from lightning_wse.callbacks._stepping import StepCallback, falls_on, is_last_step
+from lightning_wse.plugin._lightning.monitors import MONITORS
 from lightning_wse.plugin._lightning.steps import validating_when
 from lightning_wse.plugin._options import check_counts
 from lightning_wse.plugin._patching import swapped
 
-_STEPS_PER_EVAL, _STEPS_PER_TASK_EVAL = 1000, 10_000
+STEPS_PER_EVAL, _STEPS_PER_TASK_EVAL = 1000, 10_000
 
 
 class EvaluationSchedule(StepCallback):
@@ -50,10 +51,16 @@ class EvaluationSchedule(StepCallback):
             self._patches.enter_context(swapped(harness, every_n_steps=every, _counts_from_zero=True))
 
         def is_due() -> bool:
-            return falls_on(trainer.global_step, self.steps_per_eval or _STEPS_PER_EVAL) or is_last_step(trainer)
+            return falls_on(trainer.global_step, self.steps_per_eval or STEPS_PER_EVAL) or is_last_step(trainer)
 
         self._patches.enter_context(validating_when(trainer, is_due))
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if self.steps_per_eval is not None and not (trainer.enable_validation and trainer.val_dataloaders):
             rank_zero_warn("steps_per_eval has no effect, since the run has no validation data or no validation_step.")
+        watches = any(isinstance(each, MONITORS) and each.monitor for each in trainer.callbacks)  # type: ignore[attr-defined]
+        if watches and trainer.val_check_interval == 1.0 and trainer.check_val_every_n_epoch == 1:
+            rank_zero_warn(
+                "EarlyStopping and ModelCheckpoint will act only at the ends of epochs. For them to act after each "
+                "validation, give the Trainer check_val_every_n_epoch=None and any whole val_check_interval."
+            )

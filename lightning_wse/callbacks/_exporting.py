@@ -20,15 +20,17 @@ from lightning_wse.formats._model import Model, from_state, plain
 from lightning_wse.models._checks import check_choice
 from lightning_wse.models._description import describe
 from lightning_wse.plugin._conversion import export
-from lightning_wse.plugin._shards import whole
 from lightning_wse.plugin._sweeper import sweeping_behind
 from lightning_wse.streaming import _machine, _torch
+from lightning_wse.streaming._shards import whole
 from lightning_wse.streaming._store import Store
 
 Dtype = Literal["float32", "bfloat16", "float16"]
 
 
 class Exporting(Callback):
+    _found_tokenizer: str | None = None
+
     def __init__(self, path: str | os.PathLike, tokenizer: str | None, dtype: Dtype | None, overwrite: bool) -> None:
         check_choice("dtype", dtype, ("float32", "bfloat16", "float16", None))
         if "://" in os.fspath(path):
@@ -42,6 +44,10 @@ class Exporting(Callback):
     def _dtype(self) -> torch.dtype | None:
         return getattr(torch, self.dtype) if self.dtype else None
 
+    @property
+    def _tokenizer(self) -> str | None:
+        return self.tokenizer or self._found_tokenizer
+
     def _adjust(self, companions: Companions) -> None:
         """Changes the tokenizer or the generation config."""
 
@@ -53,7 +59,7 @@ class Exporting(Callback):
         try:
             self._check_path(path)
             model = as_transformers(model_of(module, module.state_dict()), self._dtype).model
-            self._adjust(Companions(model.description.config, model.description.origin, self.tokenizer))
+            self._adjust(Companions(model.description.config, model.description.origin, self._tokenizer))
             check_room(path, size_of(model.weights))
         except ValueError as error:
             raise ValueError(f"{type(self).__name__}: {error}") from None
@@ -69,7 +75,7 @@ class Exporting(Callback):
         check()
         # No store of its own is needed to release the mapped files that the weights lie in.
         with sweeping_behind(state, Store(_machine.default_folder())), _torch.unobserved():
-            notices = export(model_of(module, state), path, self.tokenizer, self._dtype, check, self._adjust)
+            notices = export(model_of(module, state), path, self._tokenizer, self._dtype, check, self._adjust)
         for notice in notices:
             self._tell(notice)
         rank_zero_info(f"Exported the model to {path}")

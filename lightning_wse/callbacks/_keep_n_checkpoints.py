@@ -39,6 +39,6 @@ class KeepNCheckpoints(Callback):
 
 
 def _is_last(trainer: TrainerView, path: str) -> bool:
-    """ModelCheckpoint's `last.ckpt` is a second copy of a step."""
+    """ModelCheckpoint's `last.ckpt` is a second copy of a step, and a temporary checkpoint replaces itself."""
     names = tuple(each.CHECKPOINT_NAME_LAST for each in trainer.get_callbacks(ModelCheckpoint) if each.save_last)
-    return os.path.basename(path).startswith(names)
+    return os.path.basename(path).startswith(names) or path.endswith(".temporary.ckpt")

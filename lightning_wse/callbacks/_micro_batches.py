@@ -6,7 +6,7 @@ import logging
 import math
 import operator
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import psutil
@@ -39,8 +39,11 @@ def largest_fitting(workload: Workload, device: torch.device, budget: int | None
 
 
 class MicroBatches:
-    def __init__(self, command: str) -> None:
+    """``flags`` is the callbacks that give the size. By default they are the trainer's at each batch."""
+
+    def __init__(self, command: str, flags: Sequence[Any] = ()) -> None:
         self._command = command
+        self._flags = flags
         self._workloads: dict[Any, Workload | None] = {}
         # The largest shapes that are known to fit, so that a ragged loader is not counted batch by batch.
         self._whole: list[Any] = []
@@ -49,7 +52,7 @@ class MicroBatches:
     @contextlib.contextmanager
     def sized(self, trainer: TrainerView, batch: Any, by_default: bool = False) -> Iterator[int | None]:
         """Around the work on a batch. It yields None if that stays whole. ``by_default`` splits our own decoders."""
-        setting, count = flag(trainer.all_callbacks, MICRO_BATCH_SIZE, self._command), samples_in(batch)
+        setting, count = flag(self._flags or trainer.all_callbacks, MICRO_BATCH_SIZE, self._command), samples_in(batch)
         strategy: Any = getattr(trainer._lightning, "strategy", None)
         unasked = by_default and isinstance(strategy, WSEStrategy) and is_ours(trainer.model)
         if setting is None or strategy is None or (setting is UNSET and not unasked):

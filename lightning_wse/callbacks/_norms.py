@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_wse.callbacks._view import TrainerView
-from lightning_wse.plugin._shards import is_split, local, whole
 from lightning_wse.plugin._strategy import WSEStrategy
 from lightning_wse.streaming._compact import stored
 from lightning_wse.streaming._engine import Engine
 from lightning_wse.streaming._norms import sum_of_squares
 from lightning_wse.streaming._optimizer import parameters_of
+from lightning_wse.streaming._shards import is_split, local, whole
 
 _CLIPPING = "clipping"
 

@@ -21,8 +21,11 @@ _NAME = re.compile(r"step-(\d+)(\.temporary)?\.ckpt")
 
 def newest_in(folder: Path) -> Path | None:
     """By its step, which a copy of the folder does not change."""
-    found = {int(match[1]): each for each in folder.glob("step-*") if (match := _NAME.fullmatch(each.name))}
-    return found[max(found)] if found else None
+    return max((each for each in folder.glob("step-*") if _NAME.fullmatch(each.name)), key=_step_of, default=None)
+
+
+def _step_of(path: Path) -> int:
+    return int(path.name.removeprefix("step-").partition(".")[0])
 
 
 class RollingCheckpoints(FindsLast):
@@ -66,6 +69,12 @@ class RollingCheckpoints(FindsLast):
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._saved_at = time.monotonic()
+        newest = trainer.strategy.broadcast(newest_in(self._folder))
+        if newest and _step_of(newest) >= trainer.global_step and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+            raise ValueError(
+                f"this fit starts at step {trainer.global_step}, and would mix its checkpoints with later ones, such "
+                f"as {newest}. Resume with ckpt_path='last', move those away, or use another folder."
+            )
 
     def on_train_batch_end(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
         if progress.accumulating(trainer):

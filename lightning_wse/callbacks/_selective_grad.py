@@ -34,6 +34,8 @@ class SelectiveGrad(Callback):
             output layer. Weights that no filter takes are trained whole.
     """
 
+    _needs_whole_weights = True
+
     def __init__(self, selective_grads: Selection | list[Selection]) -> None:
         entries = selective_grads if isinstance(selective_grads, (list, tuple)) else [selective_grads]
         self._filters = [_filter_of(entry) for entry in entries]

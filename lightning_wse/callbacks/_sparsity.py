@@ -27,6 +27,8 @@ class SparsityCallback(Callback):
             list of those, in which the first filter that matches takes a weight.
     """
 
+    _needs_whole_weights = True
+
     def __init__(self, sparsity: float | dict[str, Any] | list[Any] | SparsityAlgorithm) -> None:
         self._algorithms = configure(sparsity)
         self._parts: tuple[Sparsifier, Linears] | None = None
@@ -73,6 +75,9 @@ class SparsityCallback(Callback):
             inherited, self._inherited = self._inherited, {}
             self._load(inherited.get(_stored.MASKS, {}), inherited.get(_stored.KEY))
         return self._sparsifier
+
+    def _weights(self) -> list[Any]:
+        return [own.weight for own in self._parts[0].weights.values()] if self._parts else []
 
     def _expect(self, trainer: TrainerView, steps: int | None) -> None:
         """Before the engine makes room for the run."""

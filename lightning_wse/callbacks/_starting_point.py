@@ -11,13 +11,16 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from lightning_wse.callbacks._base import Callback
 from lightning_wse.callbacks._plain_view import PlainView
 from lightning_wse.callbacks._rolling_checkpoints import newest_in
+from lightning_wse.callbacks._sparsity import SparsityCallback
 from lightning_wse.callbacks._view import TrainerView
 from lightning_wse.models._loading import load_weights
 from lightning_wse.plugin import _frozen
 from lightning_wse.plugin._checkpoint_fit import check_fit
+from lightning_wse.plugin._lightning.signals import SIGTERM_FILE
 from lightning_wse.plugin._lightning.steps import fall_back_on
 from lightning_wse.plugin._saved_model import opened
 from lightning_wse.plugin._strategy import WSEStrategy
+from lightning_wse.sparsity import _stored
 
 _ALLOW = "To start that afresh, set allow_partial_checkpoint."
 
@@ -47,31 +50,45 @@ class StartingPoint(Callback):
         self.checkpoint = checkpoint
         self.reset = reset
         self.allow_partial_checkpoint = allow_partial_checkpoint
+        # In a phase that carries its weights.
+        self._is_overruled = False
 
     def _path(self) -> str:
         given = os.path.expanduser(self.checkpoint or "")
         if "://" in given or os.path.isfile(given):
             return given
-        if found := newest_in(Path(given)) or newest_in(Path(given, "checkpoints")):
-            return str(found)
+        for folder in (Path(given), Path(given, "checkpoints")):
+            # That of a SIGTERM lasts only while it is the newest.
+            if found := next(folder.glob(SIGTERM_FILE), None) or newest_in(folder):
+                return str(found)
         hint = f" Did you mean {given}.ckpt?" * os.path.isfile(f"{given}.ckpt")
         raise ValueError(f"There is no checkpoint to start from at {given}.{hint}")
+
+    def _is_due(self, trainer: pl.Trainer) -> bool:
+        return bool(self.pretrained or self.checkpoint) and not (trainer.global_step or self._is_overruled)
 
     def setup(self, trainer: TrainerView) -> None:
         """After the model is complete, and before the strategy places or splits it."""
         if not isinstance(trainer, PlainView):
             raise ValueError("StartingPoint is for Lightning's Trainer. Here, give `fit` a ckpt_path instead.")
         lightning, module = trainer.lightning, trainer.model
-        if lightning.ckpt_path is not None or lightning.global_step or not (self.pretrained or self.checkpoint):
+        if lightning.ckpt_path is not None or not self._is_due(lightning):
             return
         strategy, source = lightning.strategy, self.pretrained or self._path()
         with strategy._engine.loading(module) if isinstance(strategy, WSEStrategy) else contextlib.nullcontext():
-            load_weights(module, source) if self.pretrained else self._load_checkpoint(module, source)
+            load_weights(module, source) if self.pretrained else self._load_checkpoint(trainer, source)
         rank_zero_info(f"Starting from the weights of {source}")
 
-    def _load_checkpoint(self, module: pl.LightningModule, path: str) -> None:
+    def _load_checkpoint(self, trainer: PlainView, path: str) -> None:
         with opened(path) as saved:
-            checkpoint = saved.checkpoint
+            module, checkpoint = trainer.model, saved.checkpoint
+            weights = checkpoint["state_dict"]
+            # Model Zoo keeps them among the weights.
+            among = _stored.masks_among(weights, module.state_dict())
+            for name in among:
+                del weights[name + _stored.SUFFIX]
+            for callback in trainer.get_callbacks(SparsityCallback):
+                callback._inherited = {_stored.MASKS: checkpoint.get(_stored.MASKS) or among}
             module.on_load_checkpoint(checkpoint)
             if saved.left_out:
                 _frozen.check_base(checkpoint, module, path, strict=True)
@@ -95,6 +112,11 @@ class StartingPoint(Callback):
             fresh += lacking
             if not state_dict.get("lr_schedulers"):
                 state_dict["lr_schedulers"] = [{"last_epoch": state_dict.get("global_step", 0)}]
+            if 0 <= lightning.max_steps <= state_dict.get("global_step", -1):
+                rank_zero_warn(
+                    f"{lightning.ckpt_path} has made all {lightning.max_steps} steps, so nothing is trained. To go on, "
+                    "ask for more. To start again, give the run another folder."
+                )
         _tell(lightning.ckpt_path, fresh)
 
 
@@ -113,7 +135,7 @@ def _tell(path: str, fresh: list[str]) -> None:
 
 def _resumed_from(trainer: pl.Trainer) -> str | None:
     starts = [each for each in trainer.callbacks if isinstance(each, StartingPoint)]  # type: ignore[attr-defined]
-    return next((each._path() for each in starts if not each.reset and not trainer.global_step), None)
+    return next((each._path() for each in starts if not each.reset and each._is_due(trainer)), None)
 
 
 fall_back_on(_resumed_from)

@@ -6,9 +6,11 @@ from typing import Any
 import lightning.pytorch as pl
 from lightning.pytorch import strategies
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lightning_wse.plugin._lightning import progress
 from lightning_wse.plugin._strategy import WSEStrategy
+from lightning_wse.streaming._torch import unscales_itself
 
 
 def falls_on(steps_made: int, every: int | None, first: int = 2) -> bool:
@@ -33,6 +35,14 @@ def check_sees_tensors(name: str, trainer: pl.Trainer) -> None:
         raise ValueError(
             f"{name} needs the model's own weights and gradients, which {type(trainer.strategy).__name__} hides. "
             "Use wse, ddp, TensorParallelStrategy or a single device."
+        )
+
+
+def check_unscaled(name: str, trainer: pl.Trainer, optimizer: Optimizer) -> None:
+    if trainer.scaler is not None and unscales_itself(optimizer):
+        raise ValueError(
+            f"{name} needs the unscaled gradients, which a fused optimizer under a loss scaler never shows. "
+            "Leave `fused` out, or use bf16-mixed."
         )
 
 

@@ -13,12 +13,12 @@ from torch.optim import Optimizer
 
 from lightning_wse.callbacks._histograms import histogram_of, log_histogram, shows_histograms
 from lightning_wse.callbacks._norms import squares
-from lightning_wse.callbacks._stepping import StepCallback, copy_of
+from lightning_wse.callbacks._stepping import StepCallback, check_unscaled, copy_of
 from lightning_wse.plugin._lightning import progress
 from lightning_wse.plugin._options import check_choice, check_counts
-from lightning_wse.plugin._shards import is_split, whole
 from lightning_wse.streaming._compact import stored
 from lightning_wse.streaming._optimizer import is_array
+from lightning_wse.streaming._shards import is_split, whole
 
 Target = Literal["grads", "params", "updates", "opt_state"]
 _PREFIXES = {"grads": "grad", "params": "params", "updates": "updates", "opt_state": "opt_state"}
@@ -69,6 +69,10 @@ class Watch(StepCallback):
             raise ValueError(
                 "include_histograms: no logger can show them. Add one for TensorBoard or Weights & Biases."
             )
+
+    def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        for optimizer in trainer.optimizers:
+            check_unscaled(type(self).__name__, trainer, optimizer)
 
     def on_before_optimizer_step(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Optimizer

@@ -29,6 +29,8 @@ class WeightCompression(Callback):
             several, and the first that matches decides.
     """
 
+    _needs_whole_weights = True
+
     def __init__(self, compressions: Compression | list[Compression]) -> None:
         self._rules: list[tuple[Filter, Format]] = []
         for entry in compressions if isinstance(compressions, (list, tuple)) else [compressions]:

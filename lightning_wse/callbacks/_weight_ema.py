@@ -13,11 +13,12 @@ from torch.nn import Module
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from lightning_wse.callbacks._norms import streaming_engine
+from lightning_wse.callbacks._sparsity import SparsityCallback
 from lightning_wse.callbacks._stepping import StepCallback, copy_of
 from lightning_wse.optim._checks import check_number
 from lightning_wse.plugin._lightning.steps import around_validations
 from lightning_wse.plugin._patching import swapped
-from lightning_wse.plugin._shards import is_split, local, split_like
+from lightning_wse.streaming._shards import is_split, local, split_like
 
 VERSION = 1
 PREFIX = "ema/"
@@ -96,13 +97,19 @@ class WeightEMA(StepCallback):
         if trainer.state.fn != "fit" or trainer.sanity_checking or trainer.global_step <= self._step:
             return
         self._step = trainer.global_step
-        pairs = [(local(average), local(weight)) for weight, average in self._pairs(trainer.lightning_module).items()]
+        averages = self._pairs(trainer.lightning_module)
+        pairs = [(local(average), local(weight)) for weight, average in averages.items()]
         if alike := [pair for pair in pairs if pair[0].dtype == pair[1].dtype]:
             # As lists, which the engine reads ahead through.
             get_ema_multi_avg_fn(self.beta)(*map(list, zip(*alike, strict=True)), None)
         for average, weight in pairs:
             if average.dtype != weight.dtype:
                 average.mul_(self.beta).add_(weight.detach(), alpha=1 - self.beta)
+        # Otherwise a weight that is pruned on the way would only fade, and the average would not be sparse.
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            for weight in callback._weights() if isinstance(callback, SparsityCallback) else ():
+                if weight in averages:
+                    local(averages[weight]).masked_fill_(local(weight.detach()) == 0, 0)
 
     def _pairs(self, module: Module) -> dict[Tensor, Tensor]:
         return {each: self._average[name] for name, each in module.named_parameters() if name in self._average}
@@ -144,8 +151,7 @@ class WeightEMA(StepCallback):
         return [own | other for own, other in zip(run(), averaged, strict=True)]
 
     def state_dict(self) -> dict[str, Any]:
-        weights = self._saved or self._average
-        return {"version": VERSION, "step": self._step, "weights": dict(weights)} if weights else {}
+        return {"version": VERSION, "step": self._step, "weights": dict(self._saved or self._average)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._check_version(state_dict, VERSION)

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
-from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -25,6 +24,7 @@ from lightning_wse.models._parametrization import lr_adjustment_groups
 from lightning_wse.models._transformers_decoder import TransformersDecoder
 from lightning_wse.optim._base import RATE_FACTOR
 from lightning_wse.optim._build import build_schedulers
+from lightning_wse.optim._groups import rate_factors
 
 
 class LanguageModel(LightningModule):
@@ -123,10 +123,9 @@ class LanguageModel(LightningModule):
 
     def _groups_by_rate(self) -> list[dict[str, Any]]:
         """The optimizer's groups under muP, or none if all parameters learn at one rate."""
-        rules = [(glob, by) for globs, by in self.lr_adjustment_groups().values() for glob in globs if by != 1]
         groups: dict[float, list[Tensor]] = {}
-        for name, parameter in self.named_parameters() if rules else ():
-            groups.setdefault(next((by for glob, by in rules if fnmatchcase(name, glob)), 1.0), []).append(parameter)
+        for parameter, factor in rate_factors(self).items():
+            groups.setdefault(factor, []).append(parameter)
         return [{"params": parameters, RATE_FACTOR: by} for by, parameters in groups.items()]
 
     def _evaluate(self, prefix: str, batch: Mapping[str, Tensor], dataloader_idx: int | None) -> Tensor:

@@ -1,10 +1,14 @@
-"""Levanter's rules for which parameters decay, and which Muon takes."""
+"""Which parameters decay, which Muon takes, and how fast each learns."""
+
+from fnmatch import fnmatchcase
+from typing import Any
 
 from torch import Tensor, nn
 
 from lightning_wse.streaming._optimizer import Group
 
 _UNDECAYED = ("LayerNorm", "RMSNorm", "RmsNorm", "Embedding")
+_HEADS = ("lm_head", "embed_out")
 
 
 def decay_groups(model: nn.Module) -> list[Group]:
@@ -30,7 +34,19 @@ def undecayed(model: nn.Module) -> set[Tensor]:
 
 
 def hidden_matrices(model: nn.Module) -> set[Tensor]:
-    """The weights of linear layers, without the output head and whatever is also a table."""
-    layers = {name: each for name, each in model.named_modules() if isinstance(each, nn.Linear)}
-    heads = {each for name, each in layers.items() if name.rpartition(".")[2] in ("lm_head", "embed_out")}
-    return {each.weight for each in layers.values() if each not in heads} - undecayed(model)
+    """The trainable matrices of linear layers, adapters too, without the output head and whatever is also a table."""
+    layers = [
+        each
+        for name, each in model.named_modules()
+        if (isinstance(each, nn.Linear) or type(each).__name__ == "Conv1D") and name.rpartition(".")[2] not in _HEADS
+    ]
+    own = (each for layer in layers for each in layer.parameters(recurse=False))
+    return {each for each in own if each.dim() == 2 and each.requires_grad} - undecayed(model)
+
+
+def rate_factors(model: nn.Module) -> dict[Tensor, float]:
+    """Each parameter's under muP, or none if all learn at one rate."""
+    defined: Any = getattr(model, "lr_adjustment_groups", dict)().values()
+    rules = [(glob, factor) for globs, factor in defined for glob in globs if factor != 1]
+    named = model.named_parameters() if rules else ()
+    return {each: next((by for glob, by in rules if fnmatchcase(name, glob)), 1.0) for name, each in named}

@@ -20,8 +20,8 @@ from lightning_wse.plugin._checkpoint_io import checkpoint_io_for
 from lightning_wse.plugin._lightning.phases import random_states, restore_random_states
 from lightning_wse.plugin._options import check_counts
 from lightning_wse.plugin._patching import swapped
-from lightning_wse.plugin._shards import is_split, local, split_like, whole
 from lightning_wse.streaming._optimizer import parameters_of
+from lightning_wse.streaming._shards import is_split, local, split_like, whole
 from lightning_wse.streaming._tensors import map_tensors
 
 KEY = "wse_tensor_parallel"
@@ -72,8 +72,13 @@ class TensorParallelStrategy(ModelParallelStrategy):
 
     def setup(self, trainer: "pl.Trainer") -> None:
         module = trainer.lightning_module
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            if getattr(callback, "_needs_whole_weights", False):
+                raise ValueError(f"tensor_parallel_size: {type(callback).__name__} needs whole weights. Leave one out.")
+        if trainer.scaler is not None:
+            raise ValueError("tensor_parallel_size: a loss scaler cannot take split gradients. Use bf16-mixed.")
         if not any(map(is_split, module.parameters())):
-            self._split(module.to(self.root_device))
+            self._split(module)
         # Lightning insists on that hook, as the place to do what has just been done.
         with swapped(module, configure_model=lambda: None):
             super().setup(trainer)
@@ -85,7 +90,9 @@ class TensorParallelStrategy(ModelParallelStrategy):
         for notice in plan.notices:
             rank_zero_warn(f"tensor_parallel_size: {notice}.")
         for tensor in (*module.parameters(), *module.buffers()):
-            dist.broadcast(tensor.detach(), src=0)
+            # One at a time, since only its part of the model need fit on a device.
+            dist.broadcast(sent := tensor.detach().to(self.root_device), src=0)
+            tensor.detach().copy_(sent)
         for layer, side in plan.layers.items():
             frozen = [name for name, each in layer.named_parameters() if not each.requires_grad]
             style = ColwiseParallel() if side == "outputs" else RowwiseParallel()

@@ -9,7 +9,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lightning_wse.callbacks import ExportToHuggingFace
+from lightning_wse.callbacks import ExportToHuggingFace, PeriodicExport, RollingCheckpoints
 from lightning_wse.plugin._patching import swapped
 from lightning_wse.recipe._check import Outline
 from lightning_wse.recipe._errors import UsageError, describe_mistake
@@ -29,6 +29,12 @@ def check_export_paths(outlines: Sequence[Outline]) -> None:
     """Needs no file."""
     taken: dict[Path, str] = {}
     for outline in outlines:
+        for folder in _numbered_folders(outline):
+            if taken.setdefault(folder, outline.phase.label) != outline.phase.label:
+                with outline.phase.placing_errors():
+                    raise UsageError(
+                        f"{taken[folder]} writes its steps to {folder} too. Give each phase its own folder."
+                    )
         for export in _exports_of(outline):
             if export.path.resolve() in taken and not export.overwrite:
                 with outline.phase.placing_errors():
@@ -37,6 +43,14 @@ def check_export_paths(outlines: Sequence[Outline]) -> None:
                         "Give the callback to the last phase only, or set `overwrite: true`."
                     )
             taken[export.path.resolve()] = outline.phase.label
+
+
+def _numbered_folders(outline: Outline) -> Iterator[Path]:
+    """Where files are named by the step, which each phase counts anew unless it carries it."""
+    counts_anew = outline.phase.command == "fit" and "global_step" not in outline.phase.carry
+    for each in outline.callbacks if counts_anew and not outline.phase.keeps_own_checkpoints else ():
+        if isinstance(each, (PeriodicExport, RollingCheckpoints)):
+            yield (each.path if isinstance(each, PeriodicExport) else each._folder).resolve()
 
 
 def tell_of_absent_exports(finished: Outline, record: Record) -> None:

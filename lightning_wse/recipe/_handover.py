@@ -11,7 +11,7 @@ from typing import Any
 import torch.distributed as dist
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 
-from lightning_wse.callbacks import SparsityCallback
+from lightning_wse.callbacks import SparsityCallback, StartingPoint
 from lightning_wse.models._drift import DriftWarning
 from lightning_wse.plugin import _frozen
 from lightning_wse.plugin._checkpoint_io import StreamingCheckpointIO
@@ -63,6 +63,7 @@ class Handover:
         # An interrupted phase is built as it was at first, and then gets the rest from its own checkpoint.
         self._carry = phase.carry if phase.command == "fit" and not resuming else phase.carry & {"model"}
         self._weights = dict(checkpoint.get("state_dict", {})) if "model" in self._carry else {}
+        self._carries_weights = bool(self._weights)
         self._shapes = shapes_of(checkpoint.get("state_dict", {}))
         large = ("state_dict", "current_model_state", "optimizer_states", "callbacks", "wse_resume", KEY)
         self._rest = {key: value for key, value in checkpoint.items() if key not in large}
@@ -136,6 +137,8 @@ class Handover:
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
             if isinstance(callback, SparsityCallback):
                 callback._inherited = sparsity
+            if isinstance(callback, StartingPoint):
+                callback._is_overruled = self._carries_weights
         del sparsity
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._heir.following_configure_model(model))

@@ -15,6 +15,7 @@ from lightning_wse.data._preprocess._config import put
 from lightning_wse.recipe import _yaml
 from lightning_wse.recipe._errors import UsageError
 from lightning_wse.recipe._parser import Layer
+from lightning_wse.recipe._phase import notify
 from lightning_wse.simple_train import SimpleTrainConfig
 from lightning_wse.simple_train._environment import set_variables
 from lightning_wse.simple_train._translation import Section, sections
@@ -45,7 +46,7 @@ def translate(layers: Sequence[Layer], options: Sequence[str], command: str | No
     if any("phases" in each for each in documents):
         raise UsageError(
             "phases: a recipe with `train:` is one run. Start a second recipe from it with "
-            "initialize_from_checkpoint_path, or write phases around what `config convert` prints."
+            "initialize_from_checkpoint_path."
         )
     for key in (
         key for key in _REPLACED if any(each.get(key) for each in documents) or key in map(_section_of, options)
@@ -55,14 +56,17 @@ def translate(layers: Sequence[Layer], options: Sequence[str], command: str | No
         raise UsageError("--trainer.callbacks would drop those of `train:`. Add one with --trainer.callbacks+.")
     own = _own_settings(documents, options)
     config = _config_of(own.get("train"))
-    _check_ckpt_path(config, [*(each.get("ckpt_path") for each in documents), typed.get("ckpt_path")], command)
     given = _trainer_arguments(documents, typed)
-    stem = next((Path(each.path).stem for each in reversed(layers) if each.path), "train")
+    # Two runs that differ in any file must not resume each other.
+    stem = "+".join(Path(each.path).stem for each in layers if each.path) or "train"
     folder = str(given.get("default_root_dir") or f"runs/{stem}")
-    tokenizer = own.get("tokenizer") or _tokenizer_of(documents)
+    _check_start(config, [*(each.get("ckpt_path") for each in documents), typed.get("ckpt_path")], folder, command)
+    tokenizer = own.get("tokenizer")
     if not isinstance(tokenizer, str | None):
         raise UsageError(f"tokenizer: expected a Hugging Face name or folder, got {tokenizer!r:.80}")
-    native = sections(config, folder, tokenizer, own.get("save_interval") or 600, given)
+    native = sections(
+        config, folder, tokenizer, 600 if own.get("save_interval") is None else own["save_interval"], given
+    )
     if not any("seed_everything" in each for each in documents):
         native["seed_everything"] = 0
     notices = [f"train.{each}" for each in config._notices()]
@@ -110,17 +114,21 @@ def _own_settings(documents: Sequence[Section], options: Sequence[str]) -> Secti
     own: Section = {}
     for document in documents:
         own = _merged(own, {key: document.pop(key) for key in _OWN if key in document})
+    typed: Section = {}
     for key, text in (_key_and_value(each) for each in options if _section_of(each) in _OWN):
-        value = text if key.startswith("train.env_vars.") else _yaml.load_value(text)
-        own = _merged(own, put({}, {key: value}))
-    return own
+        typed = put(typed, {key: text if key.startswith("train.env_vars.") else _yaml.load_value(text)})
+    merged: Section = _merged(own, typed)
+    return merged
 
 
 def _merged(base: Any, override: Any) -> Any:
     """Another kind of optimizer leaves the earlier one's settings behind."""
     if not (isinstance(base, dict) and isinstance(override, dict)):
         return override
-    if any(key in override and override[key] != base.get(key) for key in ("type", "class_path")):
+    before, now = (each.get("class_path") or each.get("type") for each in (base, override))
+    if now not in (None, before or "adam"):
+        if dropped := [key for key in base if key not in (*override, "type", "class_path")]:
+            notify(f"train.optimizer_config: it is now {now}, so the earlier {', '.join(dropped)} no longer apply.")
         return override
     return base | {key: _merged(base.get(key), value) for key, value in override.items()}
 
@@ -139,10 +147,23 @@ def _trainer_arguments(documents: Sequence[Section], typed: dict[str, str]) -> S
     return given
 
 
-def _check_ckpt_path(config: SimpleTrainConfig, paths: Sequence[Any], command: str | None) -> None:
+def _check_start(config: SimpleTrainConfig, paths: list[Any], folder: str, command: str | None) -> None:
+    """``paths`` is the `ckpt_path` of each file, and then the command line's."""
     source = config.initialize_from_hf or config.initialize_from_checkpoint_path
-    if source and command in ("fit", None) and any(each not in (None, "last") for each in paths):
-        raise UsageError(f"ckpt_path and {source} are two sources of weights. Give one.")
+    named = [each for each in paths if each not in (None, "last")]
+    if command in ("fit", None) and any(each not in (None, "last") for each in paths[:-1]):
+        raise UsageError(
+            "ckpt_path: every restart would begin there again, and not at the run's own checkpoint. "
+            "Use train.initialize_from_checkpoint_path."
+        )
+    if command in ("fit", None) and source and named:
+        raise UsageError(f"--ckpt_path and {source} are two sources of weights. Give one.")
+    saved = Path(folder, "checkpoints").expanduser()
+    if command in ("validate", "test", "predict") and not (source or named or any(saved.glob("*.ckpt"))):
+        raise UsageError(
+            f"there is no checkpoint in {saved}. Run `fit` first, or give --ckpt_path, which may be null for the "
+            "model as it is built."
+        )
 
 
 def _arguments_of(section: Any) -> Section:
@@ -153,14 +174,6 @@ def _arguments_of(section: Any) -> Section:
         section["init_args"] = {}
     arguments = section.get("init_args", section)
     return arguments if isinstance(arguments, dict) else {}
-
-
-def _tokenizer_of(documents: Sequence[Section]) -> str | None:
-    """That of raw training data."""
-    found = (
-        _arguments_of(_arguments_of(each.get("data")).get("train")).get("tokenizer") for each in reversed(documents)
-    )
-    return next(filter(None, found), None)
 
 
 def _fill_batch_sizes(documents: Sequence[Section], first: int) -> None:

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from fnmatch import fnmatchcase
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -11,11 +10,12 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch.optim import AdamW, Optimizer
 
 from lightning_wse.callbacks._norms import clip_exactly
-from lightning_wse.callbacks._stepping import check_sees_tensors
+from lightning_wse.callbacks._stepping import check_sees_tensors, check_unscaled
 from lightning_wse.models import LanguageModel
 from lightning_wse.optim import WarmupDecayLR
 from lightning_wse.optim._base import RATE_FACTOR
 from lightning_wse.optim._build import build_schedulers
+from lightning_wse.optim._groups import rate_factors
 from lightning_wse.streaming._optimizer import Group
 
 if TYPE_CHECKING:
@@ -55,15 +55,24 @@ def _configure(config: "OptimizerConfig", module: LightningModule) -> dict[str, 
         raise ValueError(
             "gradient_clip_val would be ignored, since the optimizer's config clips. Set its max_grad_norm."
         )
-    if config.max_grad_norm:
-        check_sees_tensors("max_grad_norm", trainer)
     steps = trainer.max_steps if trainer.max_steps > 0 else trainer.estimated_stepping_batches
     if not 0 < steps < float("inf"):
         raise ValueError("the learning-rate schedule needs the length of the run. Set the Trainer's max_steps.")
     kind, arguments = config._optimizer()
     groups = list(_named_groups(config, module))
     optimizer = kind(groups, **arguments)
-    configured = {*arguments, "params", _NAMES, "weight_decay", "use_muon", RATE_FACTOR}
+    if config.max_grad_norm:
+        check_sees_tensors("max_grad_norm", trainer)
+        check_unscaled("max_grad_norm", trainer, optimizer)
+    configured = {
+        *arguments,
+        *inspect.signature(kind).parameters,
+        "params",
+        _NAMES,
+        "weight_decay",
+        "use_muon",
+        RATE_FACTOR,
+    }
     names = [name for name, _ in module.named_parameters()]
     vars(optimizer)["load_state_dict"] = partial(_load, optimizer, optimizer.load_state_dict, configured, names)
     [scheduler] = build_schedulers(optimizer, WarmupDecayLR(optimizer, **config._schedule(int(steps))))
@@ -73,12 +82,11 @@ def _configure(config: "OptimizerConfig", module: LightningModule) -> dict[str, 
 def _named_groups(config: "OptimizerConfig", module: LightningModule) -> Iterator[Group]:
     """Split again by the factors of muP."""
     names = {each: name for name, each in module.named_parameters()}
-    defined: Any = getattr(module, "lr_adjustment_groups", dict)().values()
-    rules = [(glob, factor) for globs, factor in defined for glob in globs if factor != 1]
+    factors = rate_factors(module)
     for group in config._groups(module):
         parts: dict[float, list[Any]] = {}
         for each in group["params"]:
-            parts.setdefault(next((by for glob, by in rules if fnmatchcase(names[each], glob)), 1.0), []).append(each)
+            parts.setdefault(factors.get(each, 1.0), []).append(each)
         for factor, members in parts.items():
             own = {_NAMES: [names[each] for each in members], RATE_FACTOR: factor * group.get(RATE_FACTOR, 1)}
             yield group | {"params": members, **own}

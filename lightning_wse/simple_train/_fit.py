@@ -9,7 +9,7 @@ from lightning.pytorch import LightningDataModule, LightningModule, Trainer, see
 from lightning.pytorch.cli import instantiate_class
 from lightning.pytorch.utilities import rank_zero_warn
 
-from lightning_wse.data import HDF5DataModule, RawDatasetProcessor, ScheduledDataModule
+from lightning_wse.data import ScheduledDataModule
 from lightning_wse.plugin._building import born_in_memoryx
 from lightning_wse.plugin._precision import widen_if_slow
 from lightning_wse.simple_train._environment import set_variables
@@ -32,7 +32,7 @@ def fit(
 ) -> Trainer:
     if "default_root_dir" in given:
         raise ValueError("default_root_dir conflicts with output_dir. Leave it out.")
-    native = sections(config, folder, tokenizer or _tokenizer_of(data), save_interval, given)
+    native = sections(config, folder, tokenizer, save_interval, given)
     for notice in config._notices():
         rank_zero_warn(notice)
     scheduled = ScheduledDataModule(_as_module(data, val_data), **native["batches"])
@@ -57,11 +57,6 @@ def _built(value: Any) -> Any:
     if isinstance(value, list):
         return [*map(_built, value)]
     return instantiate_class((), value) if isinstance(value, dict) else value
-
-
-def _tokenizer_of(data: Any) -> str | None:
-    train = data._processors["train"] if isinstance(data, HDF5DataModule) else None
-    return train._config.processing.huggingface_tokenizer if isinstance(train, RawDatasetProcessor) else None
 
 
 def _as_module(data: Any, val_data: Any) -> LightningDataModule | None:

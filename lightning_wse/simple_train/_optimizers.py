@@ -156,6 +156,10 @@ class MuonConfig(OptimizerConfig):
 
     def _groups(self, model: nn.Module) -> Iterator[Group]:
         matrices, rest = hidden_matrices(model), {"use_muon": False, RATE_FACTOR: self.adam_lr / self._peak}
+        if not matrices:
+            raise ValueError(
+                "optimizer_config: no hidden linear layer is trained, so Muon would take nothing. Use adam."
+            )
         for group in super()._groups(model):
             yield group | {"params": [each for each in group["params"] if each in matrices]}
             yield group | {"params": [each for each in group["params"] if each not in matrices], **rest}

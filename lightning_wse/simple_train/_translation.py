@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+from lightning_wse.callbacks._evaluation_schedule import STEPS_PER_EVAL
 from lightning_wse.plugin._options import check_positive
 from lightning_wse.simple_train._environment import checked_variables
 from lightning_wse.simple_train._monitoring import WatchConfig
@@ -17,7 +18,6 @@ Section = dict[str, Any]
 _FIELD_OF = {
     **dict.fromkeys(("max_steps", "max_epochs", "limit_train_batches", "overfit_batches"), "num_train_steps"),
     **dict.fromkeys(("gradient_clip_val", "gradient_clip_algorithm"), "max_grad_norm"),
-    **dict.fromkeys(("val_check_interval", "check_val_every_n_epoch"), "steps_per_eval"),
     "accumulate_grad_batches": "per_device_parallelism",
 }
 
@@ -58,6 +58,9 @@ def sections(
 def _decided(config: "SimpleTrainConfig") -> dict[str, tuple[Any, str]]:
     """The Trainer's arguments, each with the field that decides it."""
     found: dict[str, tuple[Any, str]] = {"max_steps": (config.num_train_steps, "num_train_steps")}
+    # EvaluationSchedule decides the steps. These make Lightning's monitors act after each validation.
+    found["check_val_every_n_epoch"] = None, "steps_per_eval"
+    found["val_check_interval"] = config.steps_per_eval or STEPS_PER_EVAL, "steps_per_eval"
     if config.max_eval_batches is not None:
         found["limit_val_batches"] = config.max_eval_batches, "max_eval_batches"
     if resources := config.resources:

@@ -13,13 +13,9 @@ from lightning_wse.streaming import _torch
 from lightning_wse.streaming._compact import compacted
 from lightning_wse.streaming._engine import Engine
 from lightning_wse.streaming._pattern import MOST_DENSITY, Pattern, patterns
+from lightning_wse.streaming._shards import is_split, whole
 
 States = Iterable[dict[str, Any]]
-
-
-def whole(tensor: Tensor) -> Tensor:
-    """Also of one that is sharded, which takes every rank."""
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
 class Masked:
@@ -45,7 +41,7 @@ class Masked:
 
     @property
     def is_sharded(self) -> bool:
-        return hasattr(self.weight, "full_tensor")
+        return is_split(self.weight)
 
     def mask(self, *, kept: bool = False) -> Tensor:
         if self.pattern is not None:

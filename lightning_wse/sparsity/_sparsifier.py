@@ -15,9 +15,10 @@ from torch.optim import Optimizer
 
 from lightning_wse.sparsity._algorithms import DynamicSparsityAlgorithm, SparsityAlgorithm
 from lightning_wse.sparsity._configuration import assigned
-from lightning_wse.sparsity._masked import Masked, whole
+from lightning_wse.sparsity._masked import Masked
 from lightning_wse.streaming._engine import Engine
 from lightning_wse.streaming._optimizer import parameters_of
+from lightning_wse.streaming._shards import whole
 
 Value = TypeVar("Value")
 

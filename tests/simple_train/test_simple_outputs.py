@@ -7,6 +7,7 @@ import signal
 import lightning as L
 import pytest
 import torch
+from lightning.pytorch.callbacks import EarlyStopping
 from simple_runs import (
     VOCABULARY,
     Stop,
@@ -26,7 +27,8 @@ from simple_runs import (
 from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from lightning_wse.callbacks import EleutherEvalHarness
+from lightning_wse.callbacks import EleutherEvalHarness, RollingCheckpoints
+from lightning_wse.data import HDF5DataModule, RawDatasetProcessor
 from lightning_wse.simple_train import ResourceConfig
 
 LOGGED = {"logger": None}
@@ -107,10 +109,39 @@ def test_the_export_is_the_average_with_its_stops_and_a_padded_tokenizer(tmp_pat
         run(trainer=tokenizer, steps_per_hf_export=100, hf_generation_eos_token_ids=[31])
 
 
-def test_a_rerun_makes_up_for_a_missing_export(tmp_path):
-    run(tmp_path, path="host")
-    assert run(tmp_path, path="host", steps_per_hf_export=100).batches == []
+@pytest.mark.parametrize("path", ["plain", "host"])
+def test_a_rerun_makes_up_for_a_missing_export(tmp_path, path):
+    run(tmp_path, path=path)
+    with pytest.warns(UserWarning, match="has made all 4 steps"):
+        assert run(tmp_path, path=path, steps_per_hf_export=100).batches == []
     assert names(tmp_path / "hf") == ["step-3"]
+
+
+def test_lightnings_monitors_act_after_each_validation(tmp_path):
+    stopping = EarlyStopping("ema/val_loss", patience=1, min_delta=100)
+    seen = run(
+        tmp_path, val=DataLoader(samples(4)), callbacks=[stopping], ema_beta=0.5, num_train_steps=20, steps_per_eval=2
+    )
+    assert (len(seen.batches), names(tmp_path / "checkpoints")) == (5, ["step-4.ckpt"])
+
+
+def test_a_fit_that_would_mix_with_later_checkpoints_is_refused(tmp_path):
+    run(tmp_path)
+    trainer = L.Trainer(max_steps=2, callbacks=[RollingCheckpoints(tmp_path / "checkpoints")], logger=False)
+    with pytest.raises(ValueError, match=r"starts at step 0.*step-3\.ckpt"):
+        trainer.fit(llama()(), DataLoader(samples()))
+
+
+def test_an_export_gets_the_tokenizer_of_raw_data(tmp_path):
+    (tmp_path / "text.jsonl").write_text('{"text": "w5"}\n' * 99)
+    raw = {
+        "source": tmp_path / "text.jsonl",
+        "tokenizer": save_tokenizer(tmp_path / "tokenizer"),
+        "cache_dir": tmp_path,
+    }
+    data = HDF5DataModule(train=RawDatasetProcessor(**raw, batch_size=1, preprocessing={"setup": {"processes": 1}}))
+    assert run(tmp_path, data=data, train_seq_len=6, steps_per_hf_export=9, num_train_steps=1).length == 6
+    assert AutoTokenizer.from_pretrained(tmp_path / "hf/step-0").eos_token == "w2"
 
 
 def test_a_model_that_transformers_cannot_express_is_refused_only_if_exports_are_asked_for(tmp_path):

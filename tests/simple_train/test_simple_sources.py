@@ -7,9 +7,22 @@ import lightning as L
 import pytest
 import torch
 import transformers
-from simple_runs import QUIET, VOCABULARY, Stop, assert_equal, average_of, batch_of, holding, llama, run, samples
+from simple_runs import (
+    QUIET,
+    VOCABULARY,
+    Stop,
+    assert_equal,
+    average_of,
+    batch_of,
+    holding,
+    llama,
+    run,
+    samples,
+    save_tokenizer,
+)
 from torch.utils.data import DataLoader
 
+from lightning_wse.callbacks import SparsityCallback
 from lightning_wse.models import PretrainedLanguageModel
 
 V1 = Path(__file__).parents[1] / "formats" / "v1"
@@ -61,6 +74,21 @@ def test_hugging_face_weights_that_do_not_suit_the_model(pretrained):
         run(model=llama(rope_theta=5), initialize_from_hf=pretrained, num_train_steps=1)
     with pytest.raises(ValueError, match="a second source"):
         run(model=PretrainedLanguageModel(pretrained=pretrained), initialize_from_hf=pretrained)
+
+
+def test_a_restart_still_knows_the_pretrained_tokenizer(pretrained, tmp_path):
+    save_tokenizer(source := shutil.copytree(pretrained, tmp_path / "source"), VOCABULARY - 1)
+    fields = {"initialize_from_hf": source, "pad_tokenizer_to_match_model": True, "steps_per_export": 2}
+    with pytest.raises(InterruptedError):
+        run(tmp_path, callbacks=[Stop(3)], **fields)
+    assert len(run(tmp_path, **fields).batches) == 1
+    assert len(transformers.AutoTokenizer.from_pretrained(tmp_path / "hf/step-3")) == VOCABULARY
+
+
+def test_a_sparse_run_hands_its_masks_on(tmp_path):
+    sparse = run(tmp_path, callbacks=[SparsityCallback(0.8)], num_train_steps=1)
+    options = {"trainer": {"seed": 5}, "callbacks": [SparsityCallback(0.8)], "num_train_steps": 1, "learning_rate": 0}
+    assert_equal(run(initialize_from_checkpoint_path=tmp_path, **options).weights, sparse.weights)
 
 
 def test_a_reset_run_is_a_fresh_one_from_those_weights(earlier):

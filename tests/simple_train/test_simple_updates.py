@@ -6,11 +6,12 @@ import lightning as L
 import pytest
 import torch
 from harness import stats
+from lightning.pytorch.plugins import MixedPrecision
 from simple_runs import assert_equal, average_of, batch_of, config, holding, llama, run, samples
 from torch.utils.data import DataLoader
 
 from lightning_wse import optim
-from lightning_wse.callbacks import Int8Linear, SkipBadSteps, SparsityCallback
+from lightning_wse.callbacks import Int8Linear, ScopedValidateFlags, SkipBadSteps, SparsityCallback, WeightEMA
 from lightning_wse.models import LanguageModel, _head_loss
 from lightning_wse.simple_train import AdamConfig, LionConfig, MuonConfig
 
@@ -221,6 +222,39 @@ def test_the_average_of_half_precision_or_sparse_weights(extra):
     assert seen.trainer.callback_metrics["ema/val_loss"] == pytest.approx(
         expected, rel=1e-5 if extra == "sparse" else 3e-3
     )
+
+
+@pytest.mark.parametrize("algorithm", ["gmp", "rigl"])
+def test_the_average_is_as_sparse_as_weights_whose_masks_move(algorithm):
+    level = {"type": "linear", "init": 0.1, "slope": 0.1} if algorithm == "gmp" else 0.5
+    sparsity = SparsityCallback({"algorithm": algorithm, "sparsity": level, "update": {"freq": 1}})
+    seen = run(path="disk", model=planted, callbacks=[sparsity], ema_beta=0.9, skip_bad_steps=True)
+    name = "model.transformer_decoder.layers.0.ffn.ffn.0.linear_layer.weight"
+    average = next(each for each in seen.trainer.callbacks if isinstance(each, WeightEMA)).state_dict()["weights"][name]
+    assert not (seen.first[name] == 0).equal(average == 0)
+    assert (seen.weights[-1][name] == 0).equal(average == 0)
+
+
+def test_the_averages_validation_is_split_like_the_other():
+    sizes = []
+    (module := llama()()).model.register_forward_pre_hook(lambda model, args: sizes.append(len(args[0]["labels"])))
+    flags = ScopedValidateFlags({"csx.performance.micro_batch_size": 2})
+    run(model=module, val=DataLoader(samples(4)), callbacks=[flags], ema_beta=0.5, num_train_steps=1)
+    assert sizes == [4, 2, 2, 2, 2]
+
+
+def test_loss_scaling_is_undone_before_clipping_and_skipping():
+    def scaled():
+        return {"plugins": MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=64))}
+
+    seen = run(trainer=scaled(), skip_bad_steps=True, num_train_steps=1)
+    [history] = (each.state_dict()["history"] for each in seen.trainer.callbacks if isinstance(each, SkipBadSteps))
+    exact = run(num_train_steps=1)
+    assert history == [
+        pytest.approx([exact.losses[0], exact.trainer.callback_metrics["grad/norm/total"].item()], rel=0.01)
+    ]
+    with pytest.raises(ValueError, match="needs the unscaled gradients"):
+        run(trainer=scaled(), optimizer_config={"class_path": "AdamW", "init_args": {"fused": True}})
 
 
 def rounded(matrix):

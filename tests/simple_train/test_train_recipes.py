@@ -59,7 +59,7 @@ RECIPE = {
 def workspace(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path.copy())
-    monkeypatch.setenv("WSE_TEST_SPIKE", "")
+    monkeypatch.setenv("WSE_TEST_SPIKE", "1")
     Path("planted.py").write_text(MODULE)
     Path("mine.yaml").write_text(yaml.safe_dump(RECIPE))
     yield
@@ -67,6 +67,7 @@ def workspace(tmp_path, monkeypatch):
 
 
 def converted(capsys, *args):
+    capsys.readouterr()
     assert main(["config", "convert", *args]) == 0
     return yaml.safe_load(capsys.readouterr().out)
 
@@ -125,8 +126,36 @@ def test_options_and_later_files_go_over_the_fields(capsys):
     assert hardware == ["gpu", 2, 4, "bf16-mixed"]
     Path("more.yaml").write_text("train: {num_train_steps: 20}\ntrainer: {callbacks: [{class_path: ComputeNorm}]}")
     trainer = converted(capsys, "mine.yaml", "more.yaml")["trainer"]
+    assert trainer["default_root_dir"] == "runs/mine+more"
     classes = [each["class_path"].rpartition(".")[2] for each in trainer["callbacks"]]
     assert (trainer["max_steps"], classes[0], {"Watch", "WeightEMA"} <= {*classes}) == (20, "ComputeNorm", True)
+
+
+def test_the_order_of_an_optimizers_options_does_not_matter(capsys):
+    Path("mine.yaml").write_text(yaml.safe_dump(RECIPE | {"train": {"train_batch_size": 2, "num_train_steps": 2}}))
+    options = ["--train.optimizer_config.learning_rate=0.02", "--train.optimizer_config.type=muon"]
+    assert converted(capsys, "mine.yaml", *options)["optimizer_config"] == {"type": "muon", "learning_rate": 0.02}
+
+
+def test_there_is_nothing_to_validate_before_a_fit(capsys):
+    assert main(["validate", "mine.yaml"]) == 2
+    assert "there is no checkpoint in runs/mine/checkpoints" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_the_parts_serve_phases(capsys):
+    assert main(["fit", "mine.yaml"]) == 0
+    native = converted(
+        capsys, "mine.yaml", "--trainer.default_root_dir=more", "--train.initialize_from_checkpoint_path=runs/mine"
+    )
+    Path("phases.yaml").write_text(yaml.safe_dump(native | {"phases": [{}, {}]}))
+    assert main(["fit", "phases.yaml"]) == 2
+    assert "Give each phase its own folder" in capsys.readouterr().err
+    native["trainer"]["callbacks"] = native["trainer"]["callbacks"][:4]
+    still = {"optimizer_config": {"learning_rate": 0}}
+    Path("phases.yaml").write_text(yaml.safe_dump(native | {"phases": [{}, still]}))
+    assert main(["fit", "phases.yaml"]) == 0
+    assert_equal(*(torch.load(f"more/checkpoints/phase-{each}.ckpt")["state_dict"] for each in (1, 2)))
 
 
 def test_a_version_1_recipe_still_translates(capsys):
@@ -158,6 +187,8 @@ def test_plan_counts_the_optimizer_and_the_average(capsys):
         ({}, ["--train.resources.device=cpu"], "trainer.accelerator conflicts with resources"),
         ({"optimizer": {"class_path": "SGD"}}, [], "optimizer: it would be ignored"),
         ({"phases": [{}]}, [], "phases: a recipe with `train:` is one run"),
+        ({"ckpt_path": "a.ckpt"}, [], "Use train.initialize_from_checkpoint_path"),
+        ({"save_interval": 0}, [], "save_interval must be a positive number"),
         ({}, ["--trainer.callbacks=[]"], "would drop those of `train:`"),
         ({}, ["--ckpt_path=a.ckpt", "--train.initialize_from_hf=gpt2"], "two sources of weights"),
         ({}, ["--train.train_seq_len=64"], "train.train_seq_len: it is 64, and the model has 16 positions"),
