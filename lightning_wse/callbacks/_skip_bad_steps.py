@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_wse.callbacks._norms import gradient_norm, streaming_engine
-from lightning_wse.callbacks._stepping import StepCallback, check_unscaled
+from lightning_wse.callbacks._stepping import GradientCallback
 from lightning_wse.plugin._lightning import progress
 from lightning_wse.plugin._options import check_counts, check_positive
 
@@ -20,7 +20,7 @@ VERSION = 1
 _LEAST_SPREAD = 1e-6
 
 
-class SkipBadSteps(StepCallback):
+class SkipBadSteps(GradientCallback):
     """Skips a step whose loss or unclipped gradient norm is not finite, or is an outlier among the last ones.
 
     The weights and the optimizer's state then stay as they are, while the schedulers, the data and the count of steps
@@ -58,10 +58,6 @@ class SkipBadSteps(StepCallback):
         if self._losses:
             self._earlier += float(trainer.strategy.reduce(torch.stack(self._losses).sum()))
             self._losses.clear()
-
-    def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        for optimizer in trainer.optimizers:
-            check_unscaled(type(self).__name__, trainer, optimizer)
 
     def on_before_optimizer_step(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Optimizer

@@ -78,3 +78,11 @@ class StepCallback(pl.Callback):
                 f"The checkpoint's state of {type(self).__name__} has format version {state.get('version')}, and this "
                 f"release reads version {version}. Upgrade lightning-wse."
             )
+
+
+class GradientCallback(StepCallback):
+    """Reads the gradients before each step."""
+
+    def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        for optimizer in trainer.optimizers:
+            check_unscaled(type(self).__name__, trainer, optimizer)

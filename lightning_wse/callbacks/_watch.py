@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from lightning_wse.callbacks._histograms import histogram_of, log_histogram, shows_histograms
 from lightning_wse.callbacks._norms import squares
-from lightning_wse.callbacks._stepping import StepCallback, check_unscaled, copy_of
+from lightning_wse.callbacks._stepping import GradientCallback, copy_of
 from lightning_wse.plugin._lightning import progress
 from lightning_wse.plugin._options import check_choice, check_counts
 from lightning_wse.streaming._compact import stored
@@ -25,7 +25,7 @@ _PREFIXES = {"grads": "grad", "params": "params", "updates": "updates", "opt_sta
 _LAYER_NUMBER = re.compile(r"(?<=\.)\d+\.|^\d+\.")
 
 
-class Watch(StepCallback):
+class Watch(GradientCallback):
     """Logs `<prefix>/norm/total`, `<prefix>/norm/<name>` and `<prefix>/hist/<name>`.
 
     The prefix is `grad` for the unclipped gradients, `params` for the trainable weights before the step, `updates` for
@@ -69,10 +69,6 @@ class Watch(StepCallback):
             raise ValueError(
                 "include_histograms: no logger can show them. Add one for TensorBoard or Weights & Biases."
             )
-
-    def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        for optimizer in trainer.optimizers:
-            check_unscaled(type(self).__name__, trainer, optimizer)
 
     def on_before_optimizer_step(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Optimizer

@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from lightning.pytorch import LightningModule
@@ -19,6 +19,8 @@ from lightning_wse.optim._warmup_decay import Curve, Shape
 from lightning_wse.simple_train._attaching import attach
 from lightning_wse.streaming._optimizer import Group
 
+# A class, and its arguments other than the parameters.
+_Call = tuple[type[Optimizer], dict[str, Any]]
 SCHEDULE_FIELDS = ("warmup", "rewarmup", "decay", "lr_schedule", "min_lr_ratio", "cycle_length")
 
 
@@ -66,8 +68,7 @@ class OptimizerConfig(Checked):
             name: getattr(self, name) for name in SCHEDULE_FIELDS
         }
 
-    def _optimizer(self) -> tuple[type[Optimizer], dict[str, Any]]:
-        """The class, and its arguments other than the parameters."""
+    def _optimizer(self) -> _Call:
         raise ValueError(
             "type: OptimizerConfig is only a base. Use AdamConfig, LionConfig, MuonConfig or CustomConfig."
         )
@@ -81,10 +82,8 @@ class OptimizerConfig(Checked):
 
     def _as_mapping(self) -> dict[str, Any]:
         """What `_read` takes, without the defaults."""
-        kind = next((name for name, each in _TYPES.items() if each is type(self)), None)
-        given = {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
-        defaults = {each.name: each.default for each in dataclasses.fields(self)}
-        return ({"type": kind} if kind else {}) | {name: each for name, each in given.items() if each != defaults[name]}
+        changed = {each.name for each in dataclasses.fields(self) if getattr(self, each.name) != each.default}
+        return {name: each for name, each in vars(self).items() if name in changed or name == "type"}
 
     @staticmethod
     def _read(given: Any, path: str) -> "OptimizerConfig":
@@ -114,11 +113,12 @@ def _is_path_of(kind: type, path: Any) -> bool:
 class AdamConfig(OptimizerConfig):
     """torch's AdamW."""
 
+    type: Literal["adam"] = "adam"
     beta1: float = 0.9
     beta2: float = 0.95
     epsilon: float = 1e-8
 
-    def _optimizer(self) -> tuple[type[Optimizer], dict[str, Any]]:
+    def _optimizer(self) -> _Call:
         return torch.optim.AdamW, self._common | {"betas": (self.beta1, self.beta2), "eps": self.epsilon}
 
 
@@ -126,10 +126,11 @@ class AdamConfig(OptimizerConfig):
 class LionConfig(OptimizerConfig):
     """`optim.Lion`."""
 
+    type: Literal["lion"] = "lion"
     beta1: float = 0.9
     beta2: float = 0.95
 
-    def _optimizer(self) -> tuple[type[Optimizer], dict[str, Any]]:
+    def _optimizer(self) -> _Call:
         return optim.Lion, self._common | {"betas": (self.beta1, self.beta2)}
 
 
@@ -137,6 +138,7 @@ class LionConfig(OptimizerConfig):
 class MuonConfig(OptimizerConfig):
     """Muon for the weights of linear layers. Tables, the output head, biases and norms follow AdamW at `adam_lr`."""
 
+    type: Literal["muon"] = "muon"
     weight_decay: float | None = 0.0
     adam_lr: float = 6e-4
     momentum: float = 0.95
@@ -147,7 +149,7 @@ class MuonConfig(OptimizerConfig):
     beta2: float = 0.95
     epsilon: float = 1e-8
 
-    def _optimizer(self) -> tuple[type[Optimizer], dict[str, Any]]:
+    def _optimizer(self) -> _Call:
         for name in ("learning_rate", "backend_steps", "muon_epsilon"):
             check_number(name, getattr(self, name), positive=True)
         muon = {"momentum": self.momentum, "nesterov": self.nesterov, "ns_steps": self.backend_steps}
@@ -189,7 +191,7 @@ class CustomConfig(OptimizerConfig):
             raise ValueError(f"learning_rate: {self.class_path} has no default rate. Give one.")
         return peak
 
-    def _optimizer(self) -> tuple[type[Optimizer], dict[str, Any]]:
+    def _optimizer(self) -> _Call:
         arguments = dict(self.init_args or {})
         for field, name in {"learning_rate": "lr", "weight_decay": "weight_decay"}.items():
             if getattr(self, field) is not None and name in arguments:

@@ -64,6 +64,13 @@ def test_a_finished_run_can_be_extended_with_another_schedule(tmp_path):
     assert longer.batches == [[6, 7, 8], [9]]
 
 
+@pytest.mark.filterwarnings("error:Resuming from")
+def test_a_run_that_is_only_extended_resumes_exactly(tmp_path):
+    options = {"path": "host", "model": llama(dropout_rate=0.1), "train_batch_size": RAMP, "lr_schedule": "constant"}
+    run(tmp_path, num_train_steps=3, **options)
+    assert_equal(run(tmp_path, num_train_steps=6, **options).weights, run(num_train_steps=6, **options).weights[3:])
+
+
 def test_train_seq_len(tmp_path):
     assert run(data=corpus(tmp_path), num_train_steps=1).length == 16
     assert run(data=corpus(tmp_path, max_sequence_length=6), num_train_steps=1).length == 6

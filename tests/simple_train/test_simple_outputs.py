@@ -1,5 +1,6 @@
 """The fields that decide what a run evaluates, saves and logs."""
 
+import dataclasses
 import json
 import os
 import signal
@@ -27,6 +28,7 @@ from simple_runs import (
 from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from lightning_wse import SimpleTrainConfig
 from lightning_wse.callbacks import EleutherEvalHarness, RollingCheckpoints
 from lightning_wse.data import HDF5DataModule, RawDatasetProcessor
 from lightning_wse.simple_train import ResourceConfig
@@ -235,6 +237,13 @@ def test_env_vars_are_set_while_the_model_is_built_and_trained():
 
     run(model=build, env_vars={"WSE_TEST_VARIABLE": 7}, num_train_steps=1)
     assert (found, os.environ.get("WSE_TEST_VARIABLE")) == (["7"], None)
+
+
+def test_a_config_is_frozen_and_survives_asdict():
+    given = config(optimizer_config={"type": "muon"}, resources=ResourceConfig.with_gpu(count=2))
+    assert SimpleTrainConfig(**dataclasses.asdict(given)) == given
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        given.int8 = True
 
 
 def test_what_has_no_effect_is_named():
