@@ -58,6 +58,14 @@ class MicroBatches:
         if setting is None or strategy is None or (setting is UNSET and not unasked):
             yield None
             return
+        if not getattr(trainer.model, "_bears_splitting", True):
+            if setting is not UNSET:
+                rank_zero_warn(
+                    f"micro_batch_size has no effect on a {type(trainer.model).__name__}, whose loss needs the whole "
+                    "batch."
+                )
+            yield None
+            return
         if not count:
             raise ValueError(f"micro_batch_size: a {type(batch).__name__} has no samples to split. Set it to null.")
         fitting = functools.partial(self._fitting, trainer, batch, setting, strategy.root_device)

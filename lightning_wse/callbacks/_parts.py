@@ -17,6 +17,7 @@ from lightning_wse.loggers._rates import samples_in
 from lightning_wse.models._decoder import Decoder
 from lightning_wse.models._loss import NO_LABEL, NUM_TOKENS
 from lightning_wse.models._transformers_decoder import TransformersDecoder
+from lightning_wse.models._zoo_model import ZooModel
 
 _ARRAYS = (Tensor, np.ndarray)
 _HOOK = "micro_batch_weight"
@@ -40,11 +41,18 @@ def split(model: nn.Module, batch: Any, size: int, by_samples: bool = False) -> 
     bounds = itertools.pairwise([0, *(start for start, _ in scored[1:]), count])
     shares = [weight / sum(each for _, each in scored) for _, weight in scored]
     parts = [Part(_rows(batch, slice(*rows), count), share) for rows, share in zip(bounds, shares, strict=True)]
-    if not _decoders(model, batch):
+    if (tokens := divisor_of(model, batch)) is None:
         return parts
-    # With this divisor, a decoder's mean over tokens comes out right whatever the shares are.
-    tokens = batch.get(NUM_TOKENS, batch["attention_mask"].sum())
+    # With this divisor, a mean over tokens comes out right whatever the shares are.
+    tokens = batch.get(NUM_TOKENS, tokens)
     return [Part({**part.batch, NUM_TOKENS: tokens * part.share}, part.share) for part in parts]
+
+
+def divisor_of(model: nn.Module, batch: Any) -> Tensor | None:
+    """Of a model of ours whose loss may be a mean over tokens."""
+    if isinstance(model, ZooModel):
+        return model._count_of(batch)
+    return batch["attention_mask"].sum() if _decoders(model, batch) else None
 
 
 def _decoders(model: nn.Module, batch: Any) -> list[Decoder | TransformersDecoder]:
@@ -81,6 +89,8 @@ def _weights(model: nn.Module, batch: Any, batches: list[Any]) -> list[float]:
     """What the mean loss of each part has been divided by."""
     if hasattr(model, _HOOK):
         return [float(getattr(model, _HOOK)(each)) for each in batches]
+    if isinstance(model, ZooModel):
+        return [samples_in(each) for each in batches]
     if decoders := _decoders(model, batch):
         # The routers' loss is a mean over rows. A loss that the user builds around a decoder is likely one over tokens.
         by_rows = is_ours(model) or any(

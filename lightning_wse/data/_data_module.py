@@ -1,16 +1,17 @@
 """The LightningDataModule for data processors."""
 
-from typing import Any
+from typing import Any, cast
 
 from lightning.pytorch import LightningDataModule
 
+from lightning_wse.data._base import DataProcessor
 from lightning_wse.data._loader import BatchLoader
 from lightning_wse.data._processor import GptHDF5MapDataProcessor
 
 _SPLIT_OF_STAGE = {"fit": "train", "validate": "val", "test": "test", "predict": "predict"}
 
 
-class HDF5DataModule(LightningDataModule):
+class ProcessorDataModule(LightningDataModule):
     """One processor for each split. Training carries on from epoch to epoch; the others always start over.
 
     Args:
@@ -23,10 +24,10 @@ class HDF5DataModule(LightningDataModule):
     def __init__(
         self,
         *,
-        train: GptHDF5MapDataProcessor | None = None,
-        val: GptHDF5MapDataProcessor | list[GptHDF5MapDataProcessor] | None = None,
-        test: GptHDF5MapDataProcessor | None = None,
-        predict: GptHDF5MapDataProcessor | None = None,
+        train: DataProcessor | None = None,
+        val: DataProcessor | list[DataProcessor] | None = None,
+        test: DataProcessor | None = None,
+        predict: DataProcessor | None = None,
     ) -> None:
         super().__init__()
         self._processors = {"train": train, "val": val, "test": test, "predict": predict}
@@ -70,7 +71,7 @@ class HDF5DataModule(LightningDataModule):
                 processor._use_length(length, is_default=is_default)
 
     def _use_seed(self, seed: int) -> None:
-        if isinstance(train := self._processors["train"], GptHDF5MapDataProcessor):
+        if isinstance(train := self._processors["train"], DataProcessor):
             train._use_seed(seed)
 
     def _splits(self, stage: str) -> list[str]:
@@ -93,7 +94,28 @@ class HDF5DataModule(LightningDataModule):
         return _create(processors, split)
 
 
-def _create(processor: GptHDF5MapDataProcessor, key: str) -> BatchLoader:
+class HDF5DataModule(ProcessorDataModule):
+    """The same for tokens. In a recipe, a processor is a `GptHDF5MapDataProcessor` unless it names a subclass.
+
+    Args:
+        train: Data for `fit`.
+        val: Data for `validate`, and for validation during `fit`, which is skipped without it. One or several.
+        test: Data for `test`.
+        predict: Data for `predict`.
+    """
+
+    def __init__(
+        self,
+        *,
+        train: GptHDF5MapDataProcessor | None = None,
+        val: GptHDF5MapDataProcessor | list[GptHDF5MapDataProcessor] | None = None,
+        test: GptHDF5MapDataProcessor | None = None,
+        predict: GptHDF5MapDataProcessor | None = None,
+    ) -> None:
+        super().__init__(train=train, val=cast(Any, val), test=test, predict=predict)
+
+
+def _create(processor: DataProcessor, key: str) -> BatchLoader:
     try:
         return processor.create_dataloader(rewind=key != "train")
     except (OSError, ValueError) as error:

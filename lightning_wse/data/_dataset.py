@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from lightning_wse.data._order import PADDING
 from lightning_wse.data._settings import Sinks
 from lightning_wse.data._source import Source
 
-PADDING = -1  # In the place of a sample's number: zeros, which the loss mask leaves out.
 ROWS = ("input_ids", "attention_mask", "labels", "attention_span", "position_ids")
 _MINOR_WEIGHT = 0.05  # A source of no more than this need not be read through in an epoch.
 

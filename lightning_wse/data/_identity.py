@@ -70,6 +70,24 @@ class Identity:
         return None if same else f"it was in {str(mixture or saved['data_dir'])[:200]}"
 
 
+class Outline:
+    """The same for other samples than tokens: their number, their order and, if it is known, their ``content``."""
+
+    def __init__(self, order: SampleOrder, content: str | None = None) -> None:
+        self._own: dict[str, Any] = {"samples": order.samples, "shuffle_seed": order.seed if order.shuffle else None}
+        self._own |= {} if content is None else {"content": content}
+
+    def entries(self) -> dict[str, Any]:
+        return {"dataset": dict(self._own)}
+
+    def difference(self, state: Any) -> str | None:
+        saved = state.get("dataset") if isinstance(state, Mapping) else None
+        if not isinstance(saved, Mapping) or not _is_count(state.get("samples_streamed")):
+            return "it is the state of another kind of loader"
+        check_version(state)
+        return _changes(saved, self._own) or None
+
+
 def check_version(state: Mapping[str, Any]) -> None:
     if state.get("version", 1) != 1 and "samples_streamed" in state:
         raise ValueError(

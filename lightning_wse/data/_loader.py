@@ -8,12 +8,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 from torch.utils.data import DataLoader
 
-from lightning_wse.data._dataset import PADDING, TokenDataset
-from lightning_wse.data._identity import Identity
-from lightning_wse.data._order import SampleOrder
+from lightning_wse.data._identity import Identity, Outline
+from lightning_wse.data._order import SampleOrder, draws
 
 
 class _RankBatches:
@@ -37,10 +35,8 @@ class _RankBatches:
                 f"The last batch has {order.samples % order.batch_size} samples, which {ranks} ranks "
                 "cannot share equally. Set drop_last or pad_last to true."
             )
-        for batch in itertools.islice(order.batches(self.start), order.batches_per_epoch):
-            batch += [PADDING] * (order.batch_size - len(batch) if self.pad_last else 0)
-            share = len(batch) // ranks
-            yield batch[rank * share : (rank + 1) * share]
+        batches = itertools.islice(order.batches(self.start), order.batches_per_epoch)
+        yield from draws(batches, self.start, rank, ranks, order.batch_size * self.pad_last)
 
 
 class BatchLoader:
@@ -51,9 +47,9 @@ class BatchLoader:
 
     def __init__(
         self,
-        dataset: TokenDataset,
+        dataset: Any,
         order: SampleOrder,
-        identity: Identity,
+        identity: Identity | Outline,
         *,
         pad_last: bool,
         rewind: bool,
@@ -83,7 +79,7 @@ class BatchLoader:
     def __len__(self) -> int:
         return self._order.batches_per_epoch
 
-    def __iter__(self) -> Iterator[dict[str, Tensor]]:
+    def __iter__(self) -> Iterator[Any]:
         if self._rewind:
             self._samples_streamed = 0
         self._batches.start = self._samples_streamed
@@ -94,7 +90,7 @@ class BatchLoader:
             self._samples_streamed += self._order.size_at(self._samples_streamed)
             yield batch
 
-    def _from_the_start(self) -> Iterator[dict[str, Tensor]]:
+    def _from_the_start(self) -> Iterator[Any]:
         """The batches from the first on, without end. The loader keeps its own place, even in the middle of a pass."""
         if self._twin is None:
             self._twin = copy.copy(self)

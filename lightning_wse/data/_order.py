@@ -6,6 +6,26 @@ from dataclasses import dataclass
 
 import torch
 
+PADDING = -1  # In the place of a sample's number: zeros, which the loss mask leaves out.
+
+
+def bounds_of(size: int, rank: int, ranks: int) -> tuple[int, int]:
+    return size * rank // ranks, size * (rank + 1) // ranks
+
+
+class Draw(list[int]):
+    """One rank's samples of the batch ``whole``, which starts at ``position`` in the stream."""
+
+    def __init__(self, whole: Iterable[int], position: int, rank: int = 0, ranks: int = 1) -> None:
+        self.whole, self.position, self.rank, self.ranks = list(whole), position, rank, ranks
+        super().__init__(self.whole[slice(*bounds_of(len(self.whole), rank, ranks))])
+
+
+def draws(batches: Iterable[list[int]], position: int, rank: int, ranks: int, fill_to: int = 0) -> Iterator[Draw]:
+    for batch in batches:
+        yield Draw(batch + [PADDING] * (fill_to - len(batch)), position, rank, ranks)
+        position += len(batch)
+
 
 @dataclass(frozen=True, kw_only=True)
 class SampleOrder:

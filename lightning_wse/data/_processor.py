@@ -1,12 +1,13 @@
 """Model Zoo's map-style reader of tokenized HDF5 files."""
 
-import warnings
+from collections.abc import Mapping
+from typing import Any
 
+from lightning_wse.data._base import DataProcessor
 from lightning_wse.data._dataset import Mixture, TokenDataset
 from lightning_wse.data._files import TokenFile, check_alike, scan
 from lightning_wse.data._identity import Identity
 from lightning_wse.data._loader import BatchLoader
-from lightning_wse.data._order import SampleOrder
 from lightning_wse.data._settings import (
     Folders,
     MixturePart,
@@ -18,12 +19,14 @@ from lightning_wse.data._settings import (
     sources_of,
 )
 from lightning_wse.data._source import Source
+from lightning_wse.models._config import DecoderConfig
+from lightning_wse.models._registry import DECODERS
 
 # Keys that Model Zoo's loaders accept, and that mean nothing here.
 IGNORED = frozenset({"bos_token_id", "fp16_type", "mixed_precision", "pad_token_id", "repeat", "use_worker_cache"})
 
 
-class GptHDF5MapDataProcessor:
+class GptHDF5MapDataProcessor(DataProcessor):
     """Describes batches of `input_ids`, `attention_mask` and `labels`. No file is touched before `create_dataloader`.
 
     Args:
@@ -74,53 +77,38 @@ class GptHDF5MapDataProcessor:
         use_worker_cache: bool = False,
     ) -> None:
         self._sources = sources_of(data_dir, mixture, data_subset)
-        check_switches(sort_files=sort_files, shuffle=shuffle, drop_last=drop_last, pad_last=pad_last, use_vsl=use_vsl)
-        check_at_least(1, batch_size=batch_size)
-        check_at_least(0, num_workers=num_workers, shuffle_seed=shuffle_seed)
+        super().__init__(
+            batch_size=batch_size,
+            shuffle=shuffle,
+            shuffle_seed=shuffle_seed,
+            drop_last=drop_last,
+            num_workers=num_workers,
+            prefetch_factor=prefetch_factor,
+            persistent_workers=persistent_workers,
+        )
+        check_switches(sort_files=sort_files, pad_last=pad_last, use_vsl=use_vsl)
         optional = {"max_sequence_length": max_sequence_length, "num_samples": num_samples, "vocab_size": vocab_size}
-        optional["prefetch_factor"] = prefetch_factor if num_workers else None
         check_at_least(1, **{name: value for name, value in optional.items() if value is not None})
         self._sinks = sinks_of(data_transforms or [], vocab_size)
         if self._sinks and use_vsl:
             raise ValueError("data_transforms would shift the documents that use_vsl marks. Leave one of the two out.")
-        self._batch_size = batch_size
         self._sort_files = sort_files
         self._max_sequence_length = max_sequence_length
-        self._shuffle = shuffle
-        self._shuffle_seed = shuffle_seed
         self._num_samples = num_samples
-        self._drop_last = drop_last
         self._pad_last = pad_last
         self._use_vsl = use_vsl
         self._vocab_size = vocab_size
         self._without_effect = {"use_worker_cache": "outside a Cerebras cluster"} if use_worker_cache else {}
-        self._worker_options = {
-            "num_workers": num_workers,
-            "prefetch_factor": optional["prefetch_factor"],
-            "persistent_workers": persistent_workers and num_workers > 0,
-        }
 
-    def notices(self) -> list[str]:
-        """The names of the settings that were given and have no effect here."""
-        return list(self._without_effect)
+    @classmethod
+    def _implied_by(cls, name: str, model: Mapping[str, Any]) -> dict[str, Any]:
+        """With the model's vocabulary, a token beyond it is traced to its file."""
+        size = model.get("vocab_size", DecoderConfig.vocab_size) if name in DECODERS else None
+        return {"vocab_size": size} if isinstance(size, int) and size > 0 else {}
 
-    def create_dataloader(self, *, rewind: bool = False) -> BatchLoader:
-        """Checks every file and returns an iterable of batches, with `len`, `state_dict` and `load_state_dict`.
-
-        Args:
-            rewind: Start every pass at the beginning, as evaluation needs. Otherwise each pass carries on.
-        """
-        for name, where in self._without_effect.items():
-            warnings.warn(f"{name} has no effect {where}.", stacklevel=2)
+    def _loader(self, rewind: bool) -> BatchLoader:
         mixture = self._open()
-        order = SampleOrder(
-            samples=self._num_samples or len(mixture),
-            batch_size=self._batch_size,
-            shuffle=self._shuffle,
-            seed=self._shuffle_seed,
-            drop_last=self._drop_last,
-            available=self._num_samples and len(mixture),
-        )
+        order = self._order(self._num_samples or len(mixture), self._num_samples and len(mixture))
         folders = self._where()
         if order.samples > len(mixture) and not self._shuffle:
             raise ValueError(
@@ -147,10 +135,6 @@ class GptHDF5MapDataProcessor:
         else:
             check_same("sequence_length", "max_sequence_length", self._max_sequence_length, length)
             self._max_sequence_length = length
-
-    def _use_seed(self, seed: int) -> None:
-        check_same("seed", "shuffle_seed", self._shuffle_seed or None, seed)
-        self._shuffle, self._shuffle_seed = True, seed
 
     def _where(self) -> str:
         return ", ".join(str(folder) for source in self._sources for folder in source.folders)

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, SequentialSampler
 
-from lightning_wse.data._identity import check_version
+from lightning_wse.data._identity import Outline
 from lightning_wse.data._loader import BatchLoader
-from lightning_wse.data._order import SampleOrder
-from lightning_wse.data._schedule import BatchSchedule, order_of, share_of
+from lightning_wse.data._order import SampleOrder, draws
+from lightning_wse.data._schedule import BatchSchedule, order_of
 
 # A run is one epoch that `max_steps` ends. With a true length, a run that is extended would have another loader.
 _ENDLESS = 2**31 - 1
@@ -90,7 +90,7 @@ class EvaluationLoader(_Rebatched):
     def _batches(self) -> Iterable[list[int]]:
         last = self._order.samples - (self._length - 1) * self.batch_size
         sizes = itertools.chain(itertools.repeat(self.batch_size, self._length - 1), [last])
-        return (share_of(batch, *self._share) for batch in self._order.batches(0, sizes))
+        return draws(self._order.batches(0, sizes), 0, *self._share)
 
     def __iter__(self) -> Iterator[Any]:
         return self._read(0)
@@ -113,7 +113,7 @@ class TrainingLoader(_Rebatched):
         self._order: SampleOrder = (
             loader._order if isinstance(loader, BatchLoader) else order_of(len(self.dataset), seed)
         )
-        self._identity = loader._identity if isinstance(loader, BatchLoader) else _Outline(self._order)
+        self._identity = loader._identity if isinstance(loader, BatchLoader) else Outline(self._order)
         self._reached: tuple[int, int] | None = None
         if not self._order.samples:
             raise ValueError("the training data has no samples.")
@@ -149,19 +149,3 @@ class TrainingLoader(_Rebatched):
         if difference:
             message = f"The saved position is in other data ({difference}), so reading starts at the beginning."
             warnings.warn(message, stacklevel=2)
-
-
-class _Outline:
-    """All that can be told of a user's dataset without reading it."""
-
-    def __init__(self, order: SampleOrder) -> None:
-        self._own = {"samples": order.samples, "shuffle_seed": order.seed if order.shuffle else None}
-
-    def entries(self) -> dict[str, Any]:
-        return {"dataset": dict(self._own)}
-
-    def difference(self, state: Mapping[str, Any]) -> str | None:
-        if "samples_streamed" not in state:
-            return "it is the state of another kind of loader"
-        check_version(state)
-        return None if state.get("dataset") == self._own else f"it was {state.get('dataset')} and is {self._own}"

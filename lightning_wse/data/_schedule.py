@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from torch.utils.data import Sampler
 
 from lightning_wse._schema import Checked, filled
-from lightning_wse.data._order import SampleOrder
+from lightning_wse.data._order import SampleOrder, draws
 from lightning_wse.data._settings import check_at_least
 
 
@@ -58,11 +58,7 @@ class BatchSchedule:
 
     def shares(self, order: SampleOrder, steps: range, position: int, rank: int, replicas: int) -> Iterator[list[int]]:
         """One replica's part of each step's batch, the first of which starts at ``position``."""
-        return (share_of(batch, rank, replicas) for batch in order.batches(position, map(self.size_at, steps)))
-
-
-def share_of(batch: Sequence[int], rank: int, replicas: int) -> list[int]:
-    return list(batch[len(batch) * rank // replicas : len(batch) * (rank + 1) // replicas])
+        return draws(order.batches(position, map(self.size_at, steps)), position, rank, replicas)
 
 
 def order_of(samples: int, seed: int | None) -> SampleOrder:

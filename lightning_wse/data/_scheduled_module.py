@@ -10,7 +10,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.utils.data import RandomSampler
 
-from lightning_wse.data._data_module import HDF5DataModule
+from lightning_wse.data._data_module import ProcessorDataModule
 from lightning_wse.data._loader import BatchLoader
 from lightning_wse.data._rebatching import EvaluationLoader, TrainingLoader, obstacle
 from lightning_wse.data._schedule import BatchSchedule, Sizes
@@ -62,9 +62,9 @@ class ScheduledDataModule(LightningDataModule):
         check_at_least(0, seed=seed or 0)
         self.data = data
         self._eval_size, self._sequence_length, self._seed = eval_batch_size, sequence_length, seed
-        if isinstance(data, HDF5DataModule) and sequence_length is not None:
+        if isinstance(data, ProcessorDataModule) and sequence_length is not None:
             data._use_length(sequence_length, is_default=False)
-        if isinstance(data, HDF5DataModule) and seed is not None:
+        if isinstance(data, ProcessorDataModule) and seed is not None:
             data._use_seed(seed)
         if data is not None:
             self.prepare_data_per_node = data.prepare_data_per_node
@@ -100,7 +100,7 @@ class ScheduledDataModule(LightningDataModule):
             )
         if self.data is not None:
             self.data.trainer = trainer
-        if isinstance(self.data, HDF5DataModule) and longest:
+        if isinstance(self.data, ProcessorDataModule) and longest:
             self.data._use_length(longest, is_default=True)
 
     def prepare_data(self) -> None:
@@ -150,7 +150,7 @@ class ScheduledDataModule(LightningDataModule):
             if seed is None and isinstance(loader.sampler, RandomSampler):
                 seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
         elif seed is not None and (loader._order.shuffle, loader._order.seed) != (True, seed):
-            raise ValueError("seed: it cannot reach this loader. Give its processor to an HDF5DataModule.")
+            raise ValueError("seed: it cannot reach this loader. Give its processor to a ProcessorDataModule.")
         trainer = self._trainer
         return TrainingLoader(loader, self._schedule, seed, lambda: trainer.global_step, rank, replicas)
 

@@ -37,7 +37,7 @@ def _description(params: Any, model_name: str) -> Description:
     names = [keys.pop(key, None) for key in ("name", "model_name", "_class_path")]
     parallel = any(word in model_name.lower() for word in ("gptj", "neox", "falcon"))
     name = str(next(filter(None, names), "gptj" if parallel else "gpt2"))
-    kind = _registry.MODELS.get(_CLASSES.get(name.rpartition(".")[2], name))
+    kind = _registry.DECODERS.get(_CLASSES.get(name.rpartition(".")[2], name))
     if name.rpartition(".")[2] in ("PretrainedLanguageModel", "PretrainedModel"):
         raise ValueError("it starts from a pretrained model, whose checkpoints hold their config. Leave --config out.")
     if kind is None:

@@ -58,3 +58,14 @@ __all__ = [
     "get_norm",
     "make_model_lora",
 ]
+
+
+def __getattr__(name: str) -> type:
+    import importlib
+
+    from lightning_wse.models._registry import OTHERS
+
+    for module, _, kind in (each.partition(":") for each in OTHERS.values()):
+        if kind == name:
+            return getattr(importlib.import_module(module), name)
+    raise AttributeError(name)

@@ -12,7 +12,7 @@ from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lightning_wse.callbacks._workloads import Uncountable
-from lightning_wse.data import GptHDF5MapDataProcessor, HDF5DataModule, ScheduledDataModule
+from lightning_wse.data import DataProcessor, GptHDF5MapDataProcessor, ProcessorDataModule, ScheduledDataModule
 from lightning_wse.loggers._rates import samples_in
 from lightning_wse.models._shape import longest_sequence
 from lightning_wse.recipe._check import LOADERS, Outline
@@ -33,10 +33,13 @@ def sample_of(outline: Outline, ranks: int) -> Sample:
         warnings.simplefilter("ignore")  # The real loaders repeat them.
         if isinstance(outline.data, ScheduledDataModule):
             return _of_schedule(outline, outline.data, ranks)
-        if isinstance(outline.data, HDF5DataModule):
+        if isinstance(outline.data, ProcessorDataModule):
             if not (given := outline.data._processors[split]):
                 raise Uncountable(f"it has no {split} data")
-            return _of_tokens(outline, given[0] if isinstance(given, list) else given, ranks)
+            processor = given[0] if isinstance(given, list) else given
+            if isinstance(processor, GptHDF5MapDataProcessor):
+                return _of_tokens(outline, processor, ranks)
+            return _of_processor(outline, processor, ranks)
         try:
             batch, length = _own_batch(outline, f"{split}_dataloader")
         except Exception as error:
@@ -49,8 +52,26 @@ def _of_schedule(outline: Outline, data: ScheduledDataModule, ranks: int) -> Sam
     size, first = max(data._schedule.sizes), sample_of(dataclasses.replace(outline, data=data.data), 1)
     if samples_in(first.batch) == 0:
         raise Uncountable("its batches hold no tensor")
-    count = math.ceil(size / ranks)
-    return Sample(map_tensors(lambda each: each[[0] * count] if each.dim() else each, first.batch), size, None)
+    return Sample(_repeated(first.batch, math.ceil(size / ranks)), size, None)
+
+
+def _repeated(batch: Any, count: int) -> Any:
+    """So many copies of its first sample, on the meta device."""
+    return map_tensors(
+        lambda each: each.new_empty(count, *each.shape[1:], device="meta") if each.dim() else each, batch
+    )
+
+
+def _of_processor(outline: Outline, processor: DataProcessor, ranks: int) -> Sample:
+    first, batches = None, None
+    with contextlib.suppress(OSError, ValueError):
+        loader = processor.create_dataloader()
+        first, batches = loader._dataset[[0]], len(loader)
+    if first is None or isinstance(first, Exception):
+        first = processor._example(outline.trained)
+    if first is None:
+        raise Uncountable("only its files, which cannot be read here, give the shape of a batch")
+    return Sample(_repeated(first, math.ceil(processor._batch_size / ranks)), processor._batch_size, batches)
 
 
 def _of_tokens(outline: Outline, processor: GptHDF5MapDataProcessor, ranks: int) -> Sample:

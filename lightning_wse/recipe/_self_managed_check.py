@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import torch
 
-from lightning_wse.data import HDF5DataModule
+from lightning_wse.data import HDF5DataModule, ProcessorDataModule
 from lightning_wse.formats import _mdl_reader
 from lightning_wse.models._decoder import Decoder
 from lightning_wse.models._description import describe
@@ -83,7 +83,7 @@ def check_files(outlines: Sequence[Outline], ckpt_paths: Sequence[str | None]) -
 
 def _check_data(outline: Outline) -> None:
     data, decoder = outline.data, getattr(module_of(outline).model, "model", None)
-    if type(data) is not HDF5DataModule:
+    if type(data) is not HDF5DataModule and type(data) is not ProcessorDataModule:
         return outline.check_data()
     for split in data._splits(outline.phase.command) if any(data._processors.values()) else ():
         try:
@@ -96,7 +96,7 @@ def _check_data(outline: Outline) -> None:
             for loader in loaders if isinstance(loaders, list) else [loaders]:
                 if isinstance(sample := loader._dataset[[0]], Exception):
                     raise sample
-                limited = isinstance(decoder, Decoder) and "position_ids" not in sample
+                limited = isinstance(decoder, Decoder) and "input_ids" in sample and "position_ids" not in sample
                 if limited and decoder.config.position_embedding_type in ("learned", "fixed", "rotary"):  # type: ignore[union-attr]
                     check_length(sample["input_ids"].shape[-1], decoder.config.max_position_embeddings)  # type: ignore[union-attr]
 

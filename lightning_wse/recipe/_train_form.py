@@ -200,7 +200,7 @@ def _needing_batch_size(class_path: str, arguments: Section) -> Iterator[tuple[s
         return  # The parser says what is wrong with it.
     if "batch_size" in parameters and parameters["batch_size"].default is inspect.Parameter.empty:
         yield "", arguments
-    for split in ("train", "val", "test", "predict") if issubclass(kind, our_data.HDF5DataModule) else ():
+    for split in ("train", "val", "test", "predict") if issubclass(kind, our_data.ProcessorDataModule) else ():
         given = arguments.get(split)
         for number, each in enumerate(given) if isinstance(given, list) else ():
             yield f"{split}[{number}]", _arguments_of(each)

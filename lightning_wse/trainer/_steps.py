@@ -17,10 +17,11 @@ from lightning_wse.callbacks._equal_micro_batches import weighs_equally
 from lightning_wse.callbacks._loops import GradientAccumulation
 from lightning_wse.callbacks._micro_batches import MicroBatches
 from lightning_wse.callbacks._outputs import as_outputs
-from lightning_wse.callbacks._parts import detached, joined, split
+from lightning_wse.callbacks._parts import detached, divisor_of, joined, split
 from lightning_wse.callbacks._precision import Precision
 from lightning_wse.callbacks._view import TrainerView, scalars_of
 from lightning_wse.models._loss import NUM_TOKENS
+from lightning_wse.models._zoo_model import ZooModel
 from lightning_wse.models._zoo_models import DecoderModel
 from lightning_wse.plugin._lightning.hooks import call_hook
 from lightning_wse.plugin._patching import swapped
@@ -156,11 +157,15 @@ class Steps(TrainerView):
 
     def _whole_batch_arguments(self, batch: Any) -> dict[str, Any]:
         """A mean of the ranks' means would not be the mean over the batch's tokens."""
-        if self._running is None or self._running.world_size == 1 or not isinstance(self.model, DecoderModel):
+        if (
+            self._running is None
+            or self._running.world_size == 1
+            or not isinstance(self.model, (DecoderModel, ZooModel))
+        ):
             return {}
-        if NUM_TOKENS in batch:
+        if (count := divisor_of(self.model, batch)) is None or NUM_TOKENS in batch:
             return {}
-        return {"num_tokens": self._running.strategy.reduce(batch["attention_mask"].sum().float())}
+        return {"num_tokens": self._running.strategy.reduce(count.float())}
 
     def backward(self, outputs: Outputs) -> None:
         self.call("on_before_backward", self.model, outputs)

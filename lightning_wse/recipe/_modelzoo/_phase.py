@@ -1,14 +1,17 @@
 """Translates one trainer of a Model Zoo file."""
 
+import copy
+import inspect
 from typing import Any, NamedTuple
 
 import lightning.pytorch as pl
 import torch
 
 from lightning_wse import callbacks, registry
-from lightning_wse.data import HDF5DataModule, _processor
+from lightning_wse.data import DataProcessor, GptHDF5MapDataProcessor, HDF5DataModule, ProcessorDataModule, _processor
 from lightning_wse.models import Gpt2Model, _registry
-from lightning_wse.models._config import DecoderConfig
+from lightning_wse.models._zoo_model import ZooModel
+from lightning_wse.models._zoo_models import DecoderModel
 from lightning_wse.recipe._errors import UsageError, under_key
 from lightning_wse.recipe._modelzoo import _components
 from lightning_wse.recipe._modelzoo._components import public_path, spec
@@ -48,10 +51,14 @@ class Phase:
         self.notices = self.backend.notices()
         # The other commands' settings that the native recipe has no place for.
         self.left_out: list[str] = []
-        self._vocab_size: Any = None
+        # As the file has them, for the loaders.
+        self._model_name = ""
+        self._model_keys: Section = {}
         self.config = {"seed_everything": False, "trainer": self.backend.lightning()}
         self.config["model"] = spec(public_path(ModelZooModule), self._module() | self._checkpoints())
-        self.config["data"] = spec(public_path(HDF5DataModule), self._data())
+        self._has_only_tokens = True
+        data = self._data()
+        self.config["data"] = spec(public_path(HDF5DataModule if self._has_only_tokens else ProcessorDataModule), data)
 
     def _backend(self) -> Settings:
         given = section(self._init.get("backend"), "trainer.init.backend")
@@ -89,9 +96,14 @@ class Phase:
             return spec(name, keys)
         with under_key(f"{path}.name"):
             kind = Gpt2Model if name is None else registry.get_model(name)
-        self._vocab_size = keys.get("vocab_size", DecoderConfig.vocab_size)
+        self._model_name, self._model_keys = name or "gpt2", copy.deepcopy(keys)
+        keys = self._without(keys, _registry.IGNORED - inspect.signature(kind).parameters.keys(), "model")
+        if issubclass(kind, ZooModel):
+            with under_key(path):
+                keys, idle = kind._from_file(keys)
+            self.notices += [f"model.{each}" for each in idle]
         return spec(
-            public_path(kind), renamed(self._without(keys, _registry.IGNORED, "model"), _registry.ALIASES, path)
+            public_path(kind), renamed(keys, _registry.ALIASES, path) if issubclass(kind, DecoderModel) else keys
         )
 
     def _without(self, keys: Section, ignored: frozenset[str], path: str) -> Section:
@@ -158,11 +170,14 @@ class Phase:
         with under_key(f"{path}.data_processor"):
             kind = registry.get_data_processor(required(keys, "data_processor", path))
         del keys["data_processor"]
-        keys = self._without(keys, _processor.IGNORED | {"shuffle_buffer"}, path.rpartition(".")[2].removesuffix("s"))
-        # The model's is the one that counts. With it, a token beyond the vocabulary is traced to its file.
-        if isinstance(self._vocab_size, int) and self._vocab_size > 0:
-            keys["vocab_size"] = self._vocab_size
-        return _Loader(path, kind, keys)
+        assert issubclass(kind, DataProcessor)
+        is_tokens = issubclass(kind, GptHDF5MapDataProcessor)
+        self._has_only_tokens &= is_tokens
+        idle = _processor.IGNORED | {"shuffle_buffer"}
+        idle = idle if is_tokens else (idle | {"vocab_size"}) - inspect.signature(kind).parameters.keys()
+        keys = self._without(keys, idle | kind._idle_keys, path.rpartition(".")[2].removesuffix("s"))
+        with under_key(path):
+            return _Loader(path, kind, keys | kind._implied_by(self._model_name, self._model_keys))
 
 
 class _Loader(NamedTuple):

@@ -7,7 +7,9 @@ from lightning_wse.recipe._modelzoo._phase import COMMANDS
 
 _KEY = re.compile(r"[\w.]+(?=(\[\d+\])?: )")
 # The native recipe's classes, of which the file knows nothing.
-_CONTAINER = re.compile(r" \(in lightning_wse\.\w+\.(ModelZooModule|OptimizerFactory|HDF5DataModule)\)$")
+_CONTAINER = re.compile(
+    r" \(in lightning_wse\.\w+\.(ModelZooModule|OptimizerFactory|HDF5DataModule|ProcessorDataModule)\)$"
+)
 _OWN_SECTION = re.compile(r"^model: ((model|optimizer|schedulers|sparsity|loop): )")
 _LEGACY = {
     **{f"trainer.init.{place}": f"runconfig.{key}" for key, place in _runconfig.PLACES.items()},

@@ -1,0 +1,1 @@
+"""The data processors of BERT, ESM-2 and DPR."""

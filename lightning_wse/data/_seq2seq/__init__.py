@@ -1,0 +1,1 @@
+"""The data processors of T5 and the original Transformer."""

@@ -1,0 +1,1 @@
+"""BERT, ESM-2 and DPR."""

@@ -1,0 +1,1 @@
+"""UNet, and its metrics."""
