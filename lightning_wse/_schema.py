@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import difflib
 import importlib
+import inspect
 import numbers
 import os
 import types
@@ -90,6 +91,17 @@ def _checked(value: Any, hint: Any, path: str) -> Any:
             return kind(value)
         expected += map(repr, parts) if kind is Literal else [_WORDS[kind]] if kind in _WORDS else []
     raise ValueError(f"{path}: expected {' or '.join(expected)}, got {value!r:.80}")
+
+
+def named_keys(kind: type) -> set[str]:
+    """Of a constructor, with those that it passes on to a base class."""
+    names: set[str] = set()
+    for each in (vars(each)["__init__"] for each in kind.__mro__ if "__init__" in vars(each)):
+        parameters = inspect.signature(each).parameters
+        names |= parameters.keys()
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+            break
+    return names
 
 
 def imported(name: str, path: str) -> Any:

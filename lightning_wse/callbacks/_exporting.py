@@ -92,7 +92,7 @@ def model_of(module: Module, state: dict[str, Any]) -> Model:
     description = describe(module)
     if description is None:
         raise ValueError(
-            f"the model is a {type(module).__name__}, and only the decoders of lightning_wse.models can be exported. "
+            f"the model is a {type(module).__name__}, and only the models of lightning_wse.models can be exported. "
             "For a transformers model inside a module of your own, call its save_pretrained."
         )
     return plain(from_state(description, state))

@@ -10,6 +10,7 @@ from lightning_wse.formats._model import from_hugging_face
 from lightning_wse.formats._model_params import from_params
 from lightning_wse.models._deferred import Weights, held_weights
 from lightning_wse.models._description import Description
+from lightning_wse.models._family_keys import skeleton
 from lightning_wse.plugin._comparison import compare
 from lightning_wse.plugin._conversion import convert
 from lightning_wse.plugin._saved_model import format_of, opened
@@ -40,6 +41,7 @@ def add_checkpoint_commands(commands: Any) -> None:
     )
     action.add_argument("--config", metavar="FILE", help="A recipe or Model Zoo file, in place of the source's config.")
     action.add_argument("--tokenizer", metavar="NAME", help="A folder or hub name, in place of the model's tokenizer.")
+    action.add_argument("--architecture", metavar="NAME", help="Another head for an encoder, such as bert/classifier.")
     action.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="By default, that of the source.")
     action.add_argument(
         "--sparsity", metavar="SHARE", help="Prune the smallest entries. Or a `sparsity` section, inline."
@@ -67,7 +69,7 @@ def _convert(options: argparse.Namespace) -> None:
         items = section if isinstance(section := _yaml.load_value(options.sparsity), list) else [section]
         keys = (each if isinstance(each, dict) else {"sparsity": each} for each in items)
         given["sparsity"] = configure([{"init_method": "topk"} | each for each in keys])
-    for notice in convert(options.source, options.target, **given):
+    for notice in convert(options.source, options.target, architecture=options.architecture, **given):
         notify(notice)
     print(f"Wrote {options.target}")
 
@@ -94,8 +96,12 @@ def _info(options: argparse.Namespace) -> None:
 
 def _about(description: Description | None, weights: Weights, listed: bool) -> dict[str, Any]:
     counted = dict(weights)
-    if description is not None and description.native:
-        # A .mdl file has a copy of a shared weight under each name.
+    # A .mdl file has a copy of a shared weight under each name.
+    if description is not None and description.family:
+        model = skeleton(description.family, description.config)
+        others = model.state_dict().keys() - dict(model.named_parameters()).keys()
+        counted = {name: each for name, each in weights.items() if name not in others and not name.endswith("_mask")}
+    elif description is not None and description.native:
         tied = ("lm_head.weight",) * description.config.get("share_embedding_weights", True)
         copies = ("_mask", "transformer_decoder.norm.weight", "transformer_decoder.norm.bias", *tied)
         counted = {name: each for name, each in weights.items() if not name.endswith(copies)}
@@ -109,7 +115,7 @@ def _about(description: Description | None, weights: Weights, listed: bool) -> d
             report["origin"] = description.origin.source
         if description.adapters:
             report["layers_with_lora"] = len(description.adapters)
-        report["config"] = description.config
+        report["config"] = ({"name": description.family} if description.family else {}) | description.config
     if listed:
         report["weights"] = {
             name: f"{str(each.dtype).removeprefix('torch.')} {list(each.shape)}" for name, each in weights.items()

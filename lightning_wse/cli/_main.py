@@ -11,6 +11,7 @@ from typing import Any
 from lightning_wse.cli import _preprocess
 from lightning_wse.cli._catalog import list_recipes, pull_recipe
 from lightning_wse.cli._checkpoint import add_checkpoint_commands
+from lightning_wse.cli._registry import add_registry_commands
 from lightning_wse.recipe import _commands
 from lightning_wse.recipe._builder import TRAINER_COMMANDS
 from lightning_wse.recipe._errors import describe_mistake
@@ -94,6 +95,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_plan(commands, "plan")
     commands.add_parser("preprocess", help=_preprocess.SUMMARY)
     add_checkpoint_commands(commands)
+    add_registry_commands(commands)
 
     summary = "Recipes: `config list` and `config pull` for bundled ones, `config validate` and `config convert`."
     config = commands.add_parser("config", help=summary, description=summary)

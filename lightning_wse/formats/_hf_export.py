@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_wse.formats._hf_family_export import exported
 from lightning_wse.formats._hf_matching import lost_in_training, match
 from lightning_wse.formats._model import Model
 from lightning_wse.models._config import DecoderConfig
@@ -28,6 +29,8 @@ def as_transformers(model: Model, dtype: torch.dtype | None) -> Export:
     if not model.description.native:
         weights = {name: each for name, each in model.weights.items() if not is_buffer(name)}
         return Export(Model(model.description, model.weights | cast(weights, dtype)) if dtype else model, [])
+    if model.description.family:
+        return Export(exported(model, dtype), [])
     ours, found = config_of(model.description.config), match(model.description)
     target, dtype = found.target, dtype or model.weights[TABLE].dtype
     if target.moe and ours.moe:

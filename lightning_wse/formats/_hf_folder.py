@@ -14,7 +14,7 @@ import torch
 
 from lightning_wse._atomic import _sync_folder, is_abandoned, partial_name
 from lightning_wse.formats._hf_older_keys import older_keys
-from lightning_wse.formats._hf_tokenizer import Companions
+from lightning_wse.formats._hf_tokenizer import PROCESSOR_FILES, Companions
 from lightning_wse.formats._mdl_layout import pieces
 from lightning_wse.models._deferred import Deferred, Weights, is_finite
 from lightning_wse.models._hf import _hub
@@ -30,6 +30,7 @@ _OTHER_FILES = {
     *("config.json", _hub.GENERATION, _hub.INDEX, "chat_template.jinja", "chat_template.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),
+    *PROCESSOR_FILES,
 }
 _OF_OTHER_FORMATS = {".bin", ".ckpt", ".gguf", ".h5", ".mdl", ".onnx", ".pt", ".pth", ".safetensors"}
 

@@ -1,14 +1,16 @@
-"""The tokenizer and the generation config that go with an export."""
+"""The tokenizer, the image processor and the generation config that go with an export."""
 
 import itertools
 import json
 from pathlib import Path
 from typing import Any
 
+from lightning_wse.models import _exchange
 from lightning_wse.models._hf import _hub
 from lightning_wse.models._origin import Origin
 
 _IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
 def check_eos_ids(name: str, ids: Any) -> None:
@@ -25,9 +27,16 @@ class Companions:
         self.tokenizer: Any = None
         self._generation = origin.generation_config if origin else None
         self._is_pretrained = origin is not None
+        self.reads_text = config["model_type"] != "vit"
+        sees_images = origin is not None and config["model_type"] in ("vit", "llava")
+        self._processor = {
+            name: _hub.read_json(origin.source, name) for name in PROCESSOR_FILES if origin and sees_images
+        }
+        if tokenizer is not None and not self.reads_text:
+            raise ValueError("a ViT reads no text. Leave the tokenizer out.")
         if tokenizer is not None:
             self._replace(_hub.locate(tokenizer))
-        elif origin is not None and origin.has_tokenizer:
+        elif origin is not None and origin.has_tokenizer and self.reads_text:
             advice = "The model came from there. If it has moved, name its tokenizer with the option `tokenizer`."
             self.tokenizer = _load(origin.source, advice)
             self._generation = self._generation or _hub.read_json(origin.source, _hub.GENERATION)
@@ -38,13 +47,17 @@ class Companions:
 
     def _replace(self, source: str) -> None:
         self.tokenizer = _load(source, "Name a tokenizer's folder, or its name on the hub.")
-        size = self.config.get("vocab_size")
+        size = (self.config.get("text_config") or self.config).get("vocab_size")
         if size is not None and len(self.tokenizer) > size:
             raise ValueError(
                 f"the tokenizer {source} has {len(self.tokenizer)} tokens, and the model only {size}. "
                 "Name the one that the model was trained with."
             )
         ids = {name: getattr(self.tokenizer, name) for name in _IDS}
+        if _exchange.exchange_for(model_type=self.config["model_type"]):
+            # Here the ids are part of the model: RoBERTa counts positions from that of its padding.
+            self.config = self.config | {name: each for name, each in ids.items() if self.config.get(name, 0) is None}
+            return
         self.config = self.config | ids
         own = {name: value for name, value in ids.items() if value is not None}
         rest = {key: value for key, value in (self._generation or {}).items() if key not in _IDS}
@@ -78,6 +91,9 @@ class Companions:
         if self.tokenizer is not None:
             self.tokenizer.save_pretrained(folder)
             _respell(folder / "tokenizer_config.json")
+        for name, settings in self._processor.items():
+            if settings:
+                (folder / name).write_text(json.dumps(settings, indent=2) + "\n")
         if self._generation:
             (folder / _hub.GENERATION).write_text(json.dumps(self._generation, indent=2) + "\n")
 

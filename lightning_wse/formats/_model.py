@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_wse.models import _exchange, _family_keys
 from lightning_wse.models._deferred import Weights, cast, check_shapes, derived, held_weights, widened
 from lightning_wse.models._description import Adapter, Description
 from lightning_wse.models._hf import _hub
@@ -18,21 +19,23 @@ from lightning_wse.models._keys import HEAD, TABLE, config_of, expected_weights
 
 @dataclasses.dataclass(frozen=True)
 class Model:
-    """The weights have the names that they have in the decoder, or in the transformers model."""
+    """The weights have the names that they have in our decoder or other model, or in the transformers model."""
 
     description: Description
     weights: Weights
 
 
-def from_hugging_face(name: str, *, native: bool = False, dtype: torch.dtype | None = None) -> Model:
+def from_hugging_face(
+    name: str, *, native: bool = False, dtype: torch.dtype | None = None, family: str | None = None
+) -> Model:
     """It is plain already. ``dtype`` is for the stored weights, so a norm that gains 1 here keeps its small part."""
     origin = _hub.read_origin(name)
     try:
-        if native:
+        if native and _exchange.read(origin.config, family) is None:
             native_keys(origin.config)  # A refusal comes before the download.
         weights = _hub.read_weights(origin.source)
         model = Model(Description(False, origin.config, origin=origin), cast(weights, dtype) if dtype else weights)
-        return as_native(model) if native else model
+        return as_native(model, family) if native else model
     except ValueError as error:
         raise ValueError(str(error) if origin.source in str(error) else f"{name}: {error}") from None
 
@@ -40,15 +43,37 @@ def from_hugging_face(name: str, *, native: bool = False, dtype: torch.dtype | N
 def from_state(description: Description, state: Mapping[str, Any]) -> Model:
     """With or without the prefix of the module around the decoder."""
     weights = held_weights(state)
+    if description.family:
+        own = _expected(description)
+        spellings = (weights, {name.removeprefix("model."): each for name, each in weights.items()})
+        spellings += ({f"model.{name}": each for name, each in weights.items()},)
+        return Model(description, max(spellings, key=lambda each: len(each.keys() & own.keys())))
     for prefix in ("model.",) if description.native else ("model.lm.", "lm."):
         weights = {name.removeprefix(prefix): each for name, each in weights.items()}
     return Model(description, weights)
 
 
-def as_native(model: Model) -> Model:
+def _expected(description: Description) -> Weights:
+    if description.family:
+        return held_weights(_family_keys.skeleton(description.family, description.config).state_dict())
+    return expected_weights(config_of(description.config))
+
+
+def absent(model: Model) -> list[str]:
+    """The weights of a native model's head, if it has come without one."""
+    return [name for name in _expected(model.description) if name not in model.weights]
+
+
+def as_native(model: Model, family: str | None = None) -> Model:
+    """``family`` asks for another head on an encoder."""
     if model.description.native:
         return model
     config = model.description.config
+    if found := _exchange.read(config, family):
+        ours = _family_keys.skeleton(*found)
+        keys, weights = _family_keys.keys_of(ours), _exchange.to_ours(model.weights, config, found[0])
+        description = dataclasses.replace(model.description, native=True, config=keys, family=found[0])
+        return Model(description, _exchange.fitted(weights, held_weights(ours.state_dict())))
     keys = native_keys(config)
     return Model(dataclasses.replace(model.description, native=True, config=keys), to_ours(model.weights, config))
 
@@ -56,7 +81,7 @@ def as_native(model: Model) -> Model:
 def check_against_config(model: Model) -> None:
     """Of transformers' form. Only for the native families is it known which weights a file must have."""
     try:
-        native_keys(model.description.config)
+        _exchange.read(model.description.config) or native_keys(model.description.config)
     except ValueError:
         return
     as_native(model)
@@ -84,15 +109,37 @@ def plain(model: Model) -> Model:
         )
     if not description.native:
         return _with_their_ties(Description(False, config, origin=description.origin), weights, adapted)
+    if description.family:
+        return _of_family(dataclasses.replace(description, adapters={}), weights, adapted)
     # Each of the two has adapters of its own.
     if {TABLE, HEAD} & {f"{layer}.weight" for layer in adapted}:
         config["share_embedding_weights"] = False
     expected = expected_weights(config_of(config))
-    # Model Zoo saves a shared weight under each name, and some tools under only one.
-    first = {each: weights[name] for name, each in reversed(expected.items()) if name in weights}
-    weights |= {name: first[each] for name, each in expected.items() if each in first}
+    weights = _tied(weights, expected)
     check_shapes(weights, expected)
     return Model(Description(True, config, origin=description.origin), {name: weights[name] for name in expected})
+
+
+def _tied(weights: Weights, expected: Weights) -> Weights:
+    """Model Zoo saves a shared weight under each name, and some tools under only one."""
+    first = {each: weights[name] for name, each in reversed(expected.items()) if name in weights}
+    return weights | {name: first[each] for name, each in expected.items() if each in first}
+
+
+def _of_family(description: Description, weights: Weights, adapted: list[str]) -> Model:
+    """It may lack its head, as the pretrained model did that it was converted from."""
+    expected = _expected(description)
+    for name in (f"{layer}.weight" for layer in adapted):
+        if sum(each is expected.get(name) for each in expected.values()) > 1:
+            raise ValueError(
+                f"{name} is shared between layers, so its LoRA adapters cannot be merged. Leave those layers out of "
+                "target_modules, or do not share the weight."
+            )
+    weights = _tied(weights, expected)
+    _exchange.fitted(weights, expected)
+    present = {name: each for name, each in expected.items() if name in weights}
+    check_shapes(weights, present)
+    return Model(description, {name: weights[name] for name in present})
 
 
 def _merged(adapter: Adapter, weight: Tensor, a: Tensor, b: Tensor) -> Tensor:

@@ -1,9 +1,10 @@
-"""Takes a decoder's description from a recipe or a checkpoint's params. No class that they name is loaded."""
+"""Takes a model's description from a recipe or a checkpoint's params. No class that they name is loaded."""
 
+import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from lightning_wse.models import _registry
+from lightning_wse.models import _family_keys, _registry
 from lightning_wse.models._config import MptConfig
 from lightning_wse.models._description import Description, describe
 from lightning_wse.models._keys import config_of, keys_of, skeleton
@@ -40,9 +41,9 @@ def _description(params: Any, model_name: str) -> Description:
     kind = _registry.DECODERS.get(_CLASSES.get(name.rpartition(".")[2], name))
     if name.rpartition(".")[2] in ("PretrainedLanguageModel", "PretrainedModel"):
         raise ValueError("it starts from a pretrained model, whose checkpoints hold their config. Leave --config out.")
-    if kind is None:
-        raise ValueError(f"its model is {name!r}, and only the keys of a native decoder can be read from it.")
     lora = keys.pop("lora_params", None) or next(_lora_params(params), None)
+    if kind is None:
+        return _of_family(name, {key: value for key, value in keys.items() if key not in _OTHER_KEYS}, lora)
     keys = {_registry.ALIASES.get(k, k): v for k, v in keys.items() if k not in _OTHER_KEYS | _registry.IGNORED}
     if kind is GptjModel:
         keys["parallel_blocks"] = True
@@ -57,6 +58,26 @@ def _description(params: Any, model_name: str) -> Description:
     description = describe(decoder)
     assert description is not None
     return description
+
+
+def _of_family(name: str, keys: dict[str, Any], lora: Any) -> Description:
+    public = {f"lightning_wse.models.{path.partition(':')[2]}": each for each, path in _registry.OTHERS.items()}
+    if (family := public.get(name, name)) not in _registry.OTHERS:
+        raise ValueError(f"its model is {name!r}, and only the keys of a built-in model can be read from it.")
+    kind = _family_keys.class_of(family)
+    idle = _registry.IGNORED - inspect.signature(kind).parameters.keys()
+    model = _family_keys.skeleton(family, kind._from_file({k: v for k, v in keys.items() if k not in idle})[0])
+    if lora:
+        make_model_lora(model, lora)
+    description = describe(model)
+    assert description is not None
+    return description
+
+
+def names_a_family(params: Any) -> bool:
+    """Whether Model Zoo's params of one trainer name a model of ours that is no decoder."""
+    section = _at(params, "trainer", "init", "model") or _at(params, "model")
+    return str(_at(section, "name") or _at(section, "model_name")) in _registry.OTHERS
 
 
 def _at(data: Any, *keys: str) -> Any:

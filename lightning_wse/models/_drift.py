@@ -6,6 +6,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 
 from lightning_wse.models._description import Description, describe
+from lightning_wse.models._family_keys import settings
 from lightning_wse.models._keys import config_of
 from lightning_wse.models._traits import INCIDENTAL, differences, factors, traits
 
@@ -40,7 +41,9 @@ def warn_of_drift(saved: Description | None, module: nn.Module, source: str) -> 
 
 
 def _settings(description: Description) -> dict[str, Any]:
-    if description.native:
+    if description.family:
+        found = settings(description.config)
+    elif description.native:
         config = config_of(description.config)
         found = traits(config) | factors(config)
         if config.position_embedding_type == "rotary":

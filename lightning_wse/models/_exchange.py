@@ -1,15 +1,20 @@
 """How the families other than decoders pass to and from transformers' form."""
 
 import importlib
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol, cast
 
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 
-from lightning_wse.models._deferred import Weights
+from lightning_wse.models._deferred import Deferred, Weights, check_shapes, held_weights
+from lightning_wse.models._family_keys import Keys, built, overridden, skeleton
 from lightning_wse.models._hf import _hub
+from lightning_wse.models._origin import Origin
+from lightning_wse.models._zoo_model import ZooModel
 
-Keys = dict[str, Any]
+_HEAD = re.compile(r"(^|\.)(classifier|qa_outputs|pooler|bert_mlm_head|bert_cls_head)\.")
 
 
 class Exchange(Protocol):
@@ -56,16 +61,68 @@ def exchange_for(*, model_type: str | None = None, name: str | None = None) -> E
     return family and cast(Exchange, importlib.import_module(f"lightning_wse.models.{family.module}"))
 
 
-def load(pretrained: str, name: str | None = None, **overrides: Any) -> nn.Module:
-    """A first form, for the families' tests."""
-    from lightning_wse import registry
+def read(config: Mapping[str, Any], name: str | None = None) -> tuple[str, Keys] | None:
+    """Our name and keys for transformers' config. None if it is of none of these families."""
+    kind = config["model_type"]
+    names = [name for each in FAMILIES if kind in each.model_types for name in each.names]
+    if name is not None and name not in names:
+        advice = f"Choose from {', '.join(names)}." if names else "It has no choice of heads, so leave that out."
+        raise ValueError(f"architecture: a {kind} model cannot become {name!r}. {advice}")
+    exchange = exchange_for(model_type=kind)
+    return exchange and exchange.read(config, name)
 
+
+def load(pretrained: str, name: str | None = None, **overrides: Any) -> nn.Module:
+    """Each weight is read straight into its place. Where parameters come out on the meta device, none is read."""
     origin = _hub.read_origin(str(pretrained))
-    exchange = exchange_for(model_type=origin.config["model_type"])
-    assert exchange is not None
-    name, keys = exchange.read(origin.config, name)
-    model: nn.Module = registry.get_model(name)(**keys | overrides)
-    own = model.state_dict()
-    for key, weight in exchange.to_ours(_hub.read_weights(origin.source), origin.config, name).items():
-        own[key].copy_(weight.load())
+    if (found := read(origin.config, name)) is None:
+        raise ValueError(f"{pretrained} is a {origin.config['model_type']} model. Use PretrainedModel.")
+    name, own = found
+    keys = overridden(own, overrides)
+    if overrides:
+        before = held_weights(skeleton(name, own).state_dict())
+        try:
+            check_change(before, held_weights(skeleton(name, keys).state_dict()))
+        except ValueError as error:
+            raise ValueError(f"overrides: {error}") from None
+    model = built(name, keys)
+    fill(model, name, origin)
     return model
+
+
+def check_change(before: Weights, after: Weights) -> None:
+    """Of a model with the pretrained one's keys, and one with the user's."""
+    first: dict[Deferred, str] = {}
+    for name in fitted(before, after).keys() & before.keys():
+        if before[other := first.setdefault(after[name], name)] is not before[name]:
+            raise ValueError(f"sharing {min(name, other)} with {max(name, other)} would drop pretrained weights.")
+
+
+def fill(model: ZooModel, name: str, origin: Origin) -> None:
+    model._origin = origin
+    if all(each.is_meta for each in model.parameters()):
+        return
+    own = {key: each for key, each in model.state_dict().items() if not key.endswith((".lora_A", ".lora_B"))}
+    expected = held_weights(own)
+    weights = fitted(to_ours(_hub.read_weights(origin.source), origin.config, name), expected)
+    for key in {expected[key]: key for key in weights}.values():
+        if not own[key].is_meta:
+            own[key].copy_(weights[key].load())
+    if fresh := [key for key in own if key not in weights and not own[key].is_meta]:
+        rank_zero_warn(f"{origin.source} has nothing that fits these weights, which start fresh: {', '.join(fresh)}.")
+
+
+def to_ours(stored: Weights, config: Mapping[str, Any], name: str) -> Weights:
+    exchange = exchange_for(name=name)
+    assert exchange is not None
+    return exchange.to_ours(stored, config, name)
+
+
+def fitted(found: Weights, expected: Weights) -> Weights:
+    """What ``found`` has for a model. Only a head may be absent, spare or of another shape, and is then left out."""
+    by_tie = {expected[name]: each for name, each in found.items() if name in expected}
+    weights = {name: found.get(name, by_tie[each]) for name, each in expected.items() if each in by_tie}
+    check_shapes(
+        *({name: each[name] for name in each if not _HEAD.search(name)} for each in (found | weights, expected))
+    )
+    return {name: each for name, each in weights.items() if each.shape == expected[name].shape}

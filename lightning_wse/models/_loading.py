@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from lightning_wse.models import _exchange, _family_keys
 from lightning_wse.models._checks import check_choice
 from lightning_wse.models._config import DecoderConfig
 from lightning_wse.models._decoder import Decoder
 from lightning_wse.models._deferred import check_shapes, held_weights
-from lightning_wse.models._description import Description
+from lightning_wse.models._description import Description, describe
 from lightning_wse.models._drift import warn_of_drift
 from lightning_wse.models._hf import _hub
 from lightning_wse.models._hf._families import native_keys
@@ -23,6 +24,7 @@ from lightning_wse.models._hf._overrides import overridden
 from lightning_wse.models._keys import Keys, config_of, expected_weights, given_config, merged
 from lightning_wse.models._origin import Origin
 from lightning_wse.models._transformers_decoder import TransformersDecoder
+from lightning_wse.models._zoo_model import ZooModel
 
 
 def load_pretrained(
@@ -65,7 +67,7 @@ def _is_base(name: str) -> bool:
 
 
 def load_weights(module: nn.Module, pretrained: str) -> None:
-    """Into the one decoder or transformers model within ``module``, whose settings stay its own."""
+    """Into the one model of ours or of transformers within ``module``, whose settings stay its own."""
     target = _language_model_in(module)
     if "pretrained" in getattr(module, "hparams", ()) and isinstance(
         getattr(module, "model", None), (Decoder, TransformersDecoder)
@@ -73,13 +75,17 @@ def load_weights(module: nn.Module, pretrained: str) -> None:
         raise ValueError(f"the model has pretrained weights already, and {pretrained} is a second source. Give one.")
     origin = _hub.read_origin(pretrained)
     try:
-        (_load_native if isinstance(target, Decoder) else _load_transformers)(target, origin)
+        if isinstance(target, ZooModel):
+            _load_family(target, origin)
+        else:
+            (_load_native if isinstance(target, Decoder) else _load_transformers)(target, origin)
     except ValueError as error:
         raise ValueError(f"{pretrained}: {error}") from None
 
 
 def _language_model_in(module: nn.Module) -> Any:
-    found = [each for each in module.modules() if isinstance(each, Decoder) or hasattr(each, "from_pretrained")]
+    ours = Decoder | ZooModel
+    found = [each for each in module.modules() if isinstance(each, ours) or hasattr(each, "from_pretrained")]
     if not found or any(each not in set(found[0].modules()) for each in found):
         raise ValueError(
             f"Hugging Face weights go into one decoder of lightning_wse.models or one model of transformers, and a "
@@ -94,6 +100,17 @@ def _load_native(decoder: Decoder, origin: Origin) -> None:
     warn_of_drift(Description(True, keys), decoder, origin.source)
     decoder._origin = origin
     _fill(decoder, origin)
+
+
+def _load_family(model: ZooModel, origin: Origin) -> None:
+    name = _family_keys.name_of(type(model)) or type(model).__name__
+    found = _exchange.read(origin.config, name)
+    assert found is not None
+    theirs = _family_keys.skeleton(*found)
+    own = {key: each for key, each in model.state_dict().items() if _is_base(key)}
+    _exchange.check_change(held_weights(theirs.state_dict()), held_weights(own))
+    warn_of_drift(describe(theirs), model, origin.source)
+    _exchange.fill(model, name, origin)
 
 
 def _load_transformers(lm: Any, origin: Origin) -> None:

@@ -8,12 +8,15 @@ from typing import Any
 from torch import Tensor, nn
 from torchmetrics import Metric
 
+from lightning_wse.models._origin import Origin
+
 
 class ZooModel(nn.Module):
     """Called with a batch, it returns the loss. In eval mode the batch also counts towards `eval_metrics`."""
 
     # False where a sample's loss depends on the others, so that micro-batches would change it.
     _bears_splitting = True
+    _origin: Origin | None = None
 
     def __init__(self, config: Any) -> None:
         """``config`` is a dataclass of the constructor's keys, as they were given."""

@@ -9,6 +9,7 @@ from lightning_wse.formats._hf_export import as_transformers
 from lightning_wse.formats._mdl_layout import pieces
 from lightning_wse.formats._model import Model, as_native, from_hugging_face
 from lightning_wse.models._deferred import Deferred, Weights, held_weights
+from lightning_wse.models._family_keys import settings
 from lightning_wse.models._keys import config_of
 from lightning_wse.models._traits import INCIDENTAL, differences, factors, traits
 from lightning_wse.plugin._saved_model import SavedModel, format_of, opened
@@ -44,7 +45,9 @@ def _as_stored(side: Model | SavedModel) -> Weights:
     if isinstance(side, Model):
         with contextlib.suppress(ValueError):
             side = as_native(side)
-        return side.weights
+        return {
+            name.removeprefix("model." * bool(side.description.family)): each for name, each in side.weights.items()
+        }
     if side.left_out:
         raise ValueError(
             f"{side.path} was saved with exclude_frozen_parameters=True, so not all of it can be compared."
@@ -71,6 +74,10 @@ def _config_differences(*models: Model) -> list[tuple[str, Any, Any]]:
     if not one.native:
         keys = [key for key in one.config | other.config if key not in INCIDENTAL]
         return differences(*({key: each.config.get(key) for key in keys} for each in (one, other)))
+    if one.family != other.family:
+        return [("name", *(each.family or "a decoder" for each in (one, other)))]  # type: ignore[list-item]
+    if one.family:
+        return differences(settings(one.config), settings(other.config))
     configs = [config_of(each.config) for each in (one, other)]
     return differences(
         *(traits(each) | factors(each) | {"max_position_embeddings": each.max_position_embeddings} for each in configs)

@@ -15,7 +15,7 @@ from lightning_wse.formats._hf_folder import check_folder, check_room, size_of, 
 from lightning_wse.formats._hf_older_keys import older_keys
 from lightning_wse.formats._hf_tokenizer import Companions
 from lightning_wse.formats._mdl_lightning import LEFT_OUT
-from lightning_wse.formats._model import Model, check_against_config, from_hugging_face
+from lightning_wse.formats._model import Model, absent, check_against_config, from_hugging_face
 from lightning_wse.models._deferred import Deferred, Weights, held_weights
 from lightning_wse.models._description import KEY, Description
 from lightning_wse.plugin import _checkpoint_mdl
@@ -42,12 +42,15 @@ def convert(
     dtype: torch.dtype | None,
     force: bool,
     sparsity: list[SparsityAlgorithm] | None = None,
+    architecture: str | None = None,
 ) -> list[str]:
     """Returns what the user should know of the result."""
     path, formats = Path(target).expanduser(), (format_of(source), format_of(target))
     if formats[0] == formats[1] != "hf" and not sparsity:
         raise ValueError(f"SOURCE and TARGET are both .{formats[0]} files. Copy the file, or name another format.")
     _check_options(formats, has_config=config is not None, has_tokenizer=tokenizer is not None, has_dtype=bool(dtype))
+    if architecture is not None and (formats[0] != "hf" or formats[1] == "hf"):
+        raise ValueError("--architecture is for a conversion from Hugging Face to a .mdl or .ckpt file.")
     check = functools.partial(_check_target, source, target, path, force)
     check()
     with contextlib.ExitStack() as stack:
@@ -55,7 +58,7 @@ def convert(
             model = from_hugging_face(source)
             check_against_config(model)
         elif formats[0] == "hf":
-            model = from_hugging_face(source, native=True, dtype=dtype)
+            model = from_hugging_face(source, native=True, dtype=dtype, family=architecture)
         elif formats[1] == "hf" or sparsity:
             model = stack.enter_context(opened(source, config)).model()
         else:
@@ -64,7 +67,13 @@ def convert(
         if formats[1] == "hf":
             return export(model, path, tokenizer, dtype, check)
         _write_model(model, path, masks)
-    return [f"{path} has only the weights and their masks."] * (formats[0] != "hf")
+    notices = [f"{path} has only the weights and their masks."] * (formats[0] != "hf")
+    if model.description.family and (lacking := absent(model)):
+        notices.append(
+            f"{path} lacks {', '.join(lacking)}, as its source does. They start fresh in a run that loads it with "
+            "disable_strict_checkpoint_loading."
+        )
+    return notices
 
 
 def export(
@@ -82,7 +91,7 @@ def export(
     write_folder(path, theirs.weights, companions, check)
     if older_keys(companions.config) is None:
         notices.append(f"Load {path} with transformers 5 or later. Version 4 would misread its rope_parameters.")
-    if companions.tokenizer is None:
+    if companions.tokenizer is None and companions.reads_text:
         notices.append(f"{path} has no tokenizer, since the model came with none. The option `tokenizer` adds one.")
     return notices
 
@@ -166,7 +175,7 @@ def _write_model(model: Model, path: Path, masks: Weights) -> None:
             # With these, `fit` takes the file as a start at step 0.
             "optimizer_states": [],
             "lr_schedulers": [],
-            **({"hyper_parameters": description.config} if description.native else {}),
+            **({"hyper_parameters": description.config} if description.native and not description.family else {}),
             KEY: description.entry(),
             **({_stored.MASKS: {name: spooled(mask) for name, mask in masks.items()}} if masks else {}),
         }
@@ -180,4 +189,5 @@ def _metadata(description: Description) -> dict[str, Any]:
     name = _MODEL_ZOO_NAMES.get(family, family)
     if keys.pop("parallel_blocks", False) != (name in ("gptj", "gpt-neox", "falcon")):
         name = "gpt2"
+    name = description.family or name
     return {"version": "2.4.0", "model_name": name, "params": {"trainer": {"init": {"model": {"name": name, **keys}}}}}

@@ -1,6 +1,7 @@
 """Opens a .ckpt or .mdl file for what it says about its model, without building that model."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -11,7 +12,7 @@ from lightning_wse.formats._mdl_layout import DTYPES
 from lightning_wse.formats._mdl_lightning import KEY as LIGHTNING
 from lightning_wse.formats._mdl_lightning import from_model_zoo
 from lightning_wse.formats._model import Model, from_state, plain
-from lightning_wse.formats._model_params import from_params
+from lightning_wse.formats._model_params import from_params, names_a_family
 from lightning_wse.models._deferred import Deferred, Weights, cast
 from lightning_wse.models._description import Description, read_entry
 from lightning_wse.models._hf import _hub
@@ -44,16 +45,18 @@ class SavedModel:
 
     @functools.cached_property
     def description(self) -> Description | None:
-        """None if the model is not a decoder of ours, or its config is nowhere."""
+        """None if the model is not one of ours, or its config is nowhere."""
         own = read_entry(self.checkpoint)
         if self.given is not None:
-            return Description(True, self.given.config, self.given.adapters, own.origin if own else None)
-        if own is not None or not {TABLE, f"model.{TABLE}"} & {*self.state, *self.left_out}:
+            return dataclasses.replace(self.given, origin=own.origin if own else None)
+        if own is not None:
             return own
         history = self.stored.get("__metadata__")
         last = history[-1] if isinstance(history, list | tuple) and history and isinstance(history[-1], dict) else {}
         settings = self.checkpoint.get("hyper_parameters")
         params = last.get("params") or (settings and {"model": settings})
+        if not ({TABLE, f"model.{TABLE}"} & {*self.state, *self.left_out} or names_a_family(params)):
+            return None
         try:
             return from_params(params, str(last.get("model_name"))) if isinstance(params, Mapping) and params else None
         except ValueError as error:
@@ -65,7 +68,7 @@ class SavedModel:
         """Whole and plain."""
         if self.description is None:
             raise ValueError(
-                f"{self.path} holds no config of a language model. If its weights are a native decoder's, "
+                f"{self.path} holds no config of a language model. If its weights are a built-in model's, "
                 "give --config with the file that it was trained from."
             )
         try:
@@ -80,8 +83,8 @@ class SavedModel:
         problem = "it was saved with exclude_frozen_parameters=True"
         if not self.left_out:
             return {}
-        if origin is None:
-            raise ValueError(f"{problem}, and its model did not start from a Hugging Face one. {advice}")
+        if origin is None or description.family:
+            raise ValueError(f"{problem}, and its model is no decoder that started from a Hugging Face one. {advice}")
         stored = _hub.read_weights(_hub.locate(origin.source))
         if description.native:
             stored = to_ours(stored, origin.config, fused_experts=has_fused_experts(config_of(description.config)))

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from lightning_wse.models import _exchange
 from lightning_wse.models._hf._family import Family
 from lightning_wse.models._hf._gpt_families import Bloom, Falcon, Gpt2, GptBigCode, GptJ, GptNeoX, Mpt
 from lightning_wse.models._hf._hub import config_from
@@ -19,6 +20,8 @@ _ADVICE = "A recipe can train such a model with `implementation: transformers`."
 
 def native_keys(config: Mapping[str, Any]) -> Keys:
     kind = config["model_type"]
+    if any(kind in each.model_types for each in _exchange.FAMILIES):
+        raise ValueError(f"a {kind} model is no decoder. Start from it with lightning_wse.models.PretrainedModel.")
     if kind not in FAMILIES:
         raise ValueError(f"the native decoder has no model_type {kind!r}, only {', '.join(FAMILIES)}. {_ADVICE}")
     theirs = config_from(config)

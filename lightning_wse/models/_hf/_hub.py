@@ -91,7 +91,7 @@ def read_json(source: str, filename: str) -> dict[str, Any] | None:
 
 
 def has_tokenizer(source: str) -> bool:
-    return any(find(source, name) for name in ("tokenizer_config.json", "tokenizer.json", "vocab.json"))
+    return any(find(source, name) for name in ("tokenizer_config.json", "tokenizer.json", "vocab.json", "vocab.txt"))
 
 
 def config_from(data: Mapping[str, Any]) -> Any:

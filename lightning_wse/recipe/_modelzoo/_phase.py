@@ -1,15 +1,18 @@
 """Translates one trainer of a Model Zoo file."""
 
 import copy
-import inspect
 from typing import Any, NamedTuple
 
 import lightning.pytorch as pl
 import torch
 
 from lightning_wse import callbacks, registry
-from lightning_wse.data import DataProcessor, GptHDF5MapDataProcessor, HDF5DataModule, ProcessorDataModule, _processor
-from lightning_wse.models import Gpt2Model, _registry
+from lightning_wse._schema import named_keys
+from lightning_wse.data import DataProcessor, GptHDF5MapDataProcessor, HDF5DataModule, ProcessorDataModule
+from lightning_wse.data._input import idle_keys
+from lightning_wse.models import Gpt2Model, PretrainedModel, _registry
+from lightning_wse.models._family_keys import name_of
+from lightning_wse.models._pretrained import family_of
 from lightning_wse.models._zoo_model import ZooModel
 from lightning_wse.models._zoo_models import DecoderModel
 from lightning_wse.recipe._errors import UsageError, under_key
@@ -92,12 +95,13 @@ class Phase:
         path = "trainer.init.model"
         keys = renamed(section(required(self._init, "model", "trainer.init"), path), {"model_name": "name"}, path)
         name = keys.pop("name", None)
-        if isinstance(name, str) and "." in name:
-            return spec(name, keys)
         with under_key(f"{path}.name"):
             kind = Gpt2Model if name is None else registry.get_model(name)
-        self._model_name, self._model_keys = name or "gpt2", copy.deepcopy(keys)
-        keys = self._without(keys, _registry.IGNORED - inspect.signature(kind).parameters.keys(), "model")
+        given, keys = keys, self._without(keys, _registry.IGNORED - named_keys(kind), "model")
+        with under_key(path):
+            family = family_of(keys) if kind is PretrainedModel else None
+        name = name if name in _registry.OTHERS else name_of(kind) or name or "gpt2"
+        self._model_name, self._model_keys = copy.deepcopy(family or (name, given))
         if issubclass(kind, ZooModel):
             with under_key(path):
                 keys, idle = kind._from_file(keys)
@@ -171,11 +175,8 @@ class Phase:
             kind = registry.get_data_processor(required(keys, "data_processor", path))
         del keys["data_processor"]
         assert issubclass(kind, DataProcessor)
-        is_tokens = issubclass(kind, GptHDF5MapDataProcessor)
-        self._has_only_tokens &= is_tokens
-        idle = _processor.IGNORED | {"shuffle_buffer"}
-        idle = idle if is_tokens else (idle | {"vocab_size"}) - inspect.signature(kind).parameters.keys()
-        keys = self._without(keys, idle | kind._idle_keys, path.rpartition(".")[2].removesuffix("s"))
+        self._has_only_tokens &= issubclass(kind, GptHDF5MapDataProcessor)
+        keys = self._without(keys, idle_keys(kind), path.rpartition(".")[2].removesuffix("s"))
         with under_key(path):
             return _Loader(path, kind, keys | kind._implied_by(self._model_name, self._model_keys))
 
