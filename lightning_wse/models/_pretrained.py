@@ -1,5 +1,7 @@
 """The modules that start from a Hugging Face model."""
 
+import functools
+import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
@@ -52,6 +54,11 @@ class _ByFamily(type):
         if cls is PretrainedModel and not args and (family := family_of(keys)):
             return _exchange.load(keys["pretrained"], family[0], **keys.get("overrides") or {})
         return super().__call__(*args, **keys)
+
+    @property
+    def __signature__(cls) -> inspect.Signature:
+        """The constructor's, which `__call__` would hide."""
+        return inspect.signature(functools.partial(cls.__init__, None))  # type: ignore[misc]
 
 
 def family_of(keys: Mapping[str, Any]) -> tuple[str, Keys] | None:
