@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypedDict
 
-Folders = str | os.PathLike | list[str | os.PathLike]
+# The list comes first, or the parser of recipes would turn one into text.
+Folders = list[str | os.PathLike] | str | os.PathLike
 Subset = tuple[tuple[float, float], ...]
 _FRACTION = r"\s*((?:\d+\.?\d*|\.\d+)(?:[eE]-?\d+)?)\s*"
 
