@@ -2,10 +2,10 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 from lightning_wse._schema import Checked
 
@@ -25,6 +25,15 @@ def check_range(name: str, bounds: list[float], most: float = math.inf) -> None:
     if len(bounds) != 2 or not 0 < bounds[0] <= bounds[1] <= most or math.isinf(bounds[1]):
         limit = "" if math.isinf(most) else f" and up to {most}"
         raise ValueError(f"{name}: expected two ascending numbers above 0{limit}, got {bounds}.")
+
+
+def check_color(name: str, color: int | list[int]) -> None:
+    if np.size(color) not in (1, 3) or not all(0 <= each <= 255 for each in np.ravel(color)):
+        raise ValueError(f"{name}: expected 1 or 3 values from 0 to 255, got {color}.")
+
+
+def color_for(image: Image.Image, color: int | list[int]) -> Any:
+    return Image.new("RGB", (1, 1), tuple(np.resize(color, 3).tolist())).convert(image.mode).getpixel((0, 0))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +78,8 @@ class Resize(_Sized):
             short, long = height, int(height * max(image.size) / min(image.size))
             if self.max_size is not None and long > self.max_size:
                 short, long = max(int(self.max_size * short / long), 1), self.max_size
+            if short * long > _LONGEST_SIDE**2:
+                raise ValueError(f"resize would make {short}x{long} pixels of so narrow an image. Set max_size.")
             height, width = (long, short) if image.width <= image.height else (short, long)
         return image.resize((width, height), Image.Resampling[self.interpolation.upper()])
 
@@ -105,19 +116,18 @@ class RandomCrop(_Sized):
 
     padding: int | list[int] = 0
     pad_if_needed: bool = False
-    fill: int = 0
+    fill: int | list[int] = 0
     padding_mode: Literal["constant", "edge", "reflect", "symmetric"] = "constant"
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if np.size(self.padding) not in (1, 2, 4) or not all(0 <= n <= _LONGEST_SIDE for n in np.ravel(self.padding)):
             raise ValueError(f"padding: expected 1, 2 or 4 numbers from 0 to {_LONGEST_SIDE}, got {self.padding}.")
-        if not 0 <= self.fill <= 255:
-            raise ValueError(f"fill: expected a value from 0 to 255, got {self.fill}.")
+        check_color("fill", self.fill)
 
     def __call__(self, image: Image.Image, rng: np.random.Generator) -> Image.Image:
         height, width = self.shape
-        image = self._padded(image, *np.resize(self.padding, 4))
+        image = self._padded(image, *np.resize(self.padding, 4).tolist())
         across, down = max(width - image.width, 0), max(height - image.height, 0)
         if (across or down) and not self.pad_if_needed:
             raise ValueError(
@@ -129,10 +139,10 @@ class RandomCrop(_Sized):
         return image.crop((left, top, left + width, top + height))
 
     def _padded(self, image: Image.Image, left: int, top: int, right: int, bottom: int) -> Image.Image:
+        if self.padding_mode == "constant":
+            return ImageOps.expand(image, (left, top, right, bottom), color_for(image, self.fill))
         pixels = np.asarray(image)
         borders = [(top, bottom), (left, right), (0, 0)][: pixels.ndim]
-        if self.padding_mode == "constant":
-            return Image.fromarray(np.pad(pixels, borders, constant_values=self.fill))
         return Image.fromarray(np.pad(pixels, borders, self.padding_mode))
 
 
@@ -190,12 +200,10 @@ class ExpandToSquare(Checked):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        color = np.ravel(self.background_color)
-        if len(color) not in (1, 3) or not all(0 <= each <= 255 for each in color):
-            raise ValueError(f"background_color: expected 1 or 3 values from 0 to 255, got {self.background_color}.")
+        check_color("background_color", self.background_color)
 
     def __call__(self, image: Image.Image, rng: np.random.Generator) -> Image.Image:
-        side, color = max(image.size), tuple(np.resize(self.background_color, 3).tolist())
-        square = Image.new("RGB", (side, side), color).convert(image.mode)
+        side = max(image.size)
+        square = Image.new(image.mode, (side, side), color_for(image, self.background_color))
         square.paste(image, ((side - image.width) // 2, (side - image.height) // 2))
         return square

@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from lightning_wse._schema import Checked, filled, unknown
-from lightning_wse.data._vision import _colors, _geometry
+from lightning_wse.data._vision import _colors, _geometry, _policies
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,8 @@ _OF_PICTURES: dict[str, type] = {
     "random_gray_scale": _colors.RandomGrayScale,
     "random_solarize": _colors.RandomSolarize,
     "random_gaussian_blur_random_radius": _colors.RandomBlur,
+    "randaug": _policies.RandAugment,
+    "trivialaug_wide": _policies.TrivialAugmentWide,
     "to_tensor": _ToTensor,
 }
 _OF_TENSORS: dict[str, type] = {"normalize": _Normalize, "random_erase": _RandomErase}
