@@ -30,7 +30,7 @@ def as_transformers(model: Model, dtype: torch.dtype | None) -> Export:
         weights = {name: each for name, each in model.weights.items() if not is_buffer(name)}
         return Export(Model(model.description, model.weights | cast(weights, dtype)) if dtype else model, [])
     if model.description.family:
-        return Export(exported(model, dtype), [])
+        return Export(*exported(model, dtype))
     ours, found = config_of(model.description.config), match(model.description)
     target, dtype = found.target, dtype or model.weights[TABLE].dtype
     if target.moe and ours.moe:

@@ -15,8 +15,8 @@ from lightning_wse.models._origin import Origin
 _LABELS = ("id2label", "label2id", "num_labels")
 
 
-def exported(model: Model, dtype: torch.dtype | None) -> Model:
-    """``model`` is plain."""
+def exported(model: Model, dtype: torch.dtype | None) -> tuple[Model, list[str]]:
+    """With notices. ``model`` is plain."""
     name, keys, origin = str(model.description.family), model.description.config, model.description.origin
     exchange = _exchange.exchange_for(name=name)
     if exchange is None:
@@ -24,10 +24,18 @@ def exported(model: Model, dtype: torch.dtype | None) -> Model:
     config = _written(name, keys)
     if origin is not None and origin.config["model_type"] == config["model_type"]:
         config = _over_origin(config, name, origin)
-    if lacking := absent(model):
-        raise ValueError(f"it lacks {len(lacking)} weights, such as {lacking[0]}. Export it once it is trained.")
-    weights = exchange.to_theirs(model.weights, name, keys)
-    return Model(Description(False, config, origin=origin), cast(weights, dtype) if dtype else weights)
+    lacking = absent(model)
+    # A head's weights are only renamed, so those that merely stood in can be told by how they load.
+    stand_ins, weights = (
+        {each.load for each in lacking.values()},
+        exchange.to_theirs(model.weights | lacking, name, keys),
+    )
+    left_out = [key for key, each in weights.items() if each.load in stand_ins]
+    weights = {key: each for key, each in weights.items() if key not in left_out}
+    if left_out and origin is not None and name in (_exchange.read(origin.config) or ()):
+        config["architectures"] = origin.config.get("architectures")
+    notices = [f"The export lacks {', '.join(left_out)}, as its source does."] * bool(left_out)
+    return Model(Description(False, config, origin=origin), cast(weights, dtype) if dtype else weights), notices
 
 
 def _written(name: str, keys: Mapping[str, Any]) -> dict[str, Any]:

@@ -59,9 +59,9 @@ def _expected(description: Description) -> Weights:
     return expected_weights(config_of(description.config))
 
 
-def absent(model: Model) -> list[str]:
+def absent(model: Model) -> Weights:
     """The weights of a native model's head, if it has come without one."""
-    return [name for name in _expected(model.description) if name not in model.weights]
+    return {name: each for name, each in _expected(model.description).items() if name not in model.weights}
 
 
 def as_native(model: Model, family: str | None = None) -> Model:

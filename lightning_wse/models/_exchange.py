@@ -65,6 +65,7 @@ def read(config: Mapping[str, Any], name: str | None = None) -> tuple[str, Keys]
     """Our name and keys for transformers' config. None if it is of none of these families."""
     kind = config["model_type"]
     names = [name for each in FAMILIES if kind in each.model_types for name in each.names]
+    names += ["dpr"] * ("bert" in names)  # Both of a retriever's encoders then start as that one.
     if name is not None and name not in names:
         advice = f"Choose from {', '.join(names)}." if names else "It has no choice of heads, so leave that out."
         raise ValueError(f"architecture: a {kind} model cannot become {name!r}. {advice}")
@@ -113,7 +114,7 @@ def fill(model: ZooModel, name: str, origin: Origin) -> None:
 
 
 def to_ours(stored: Weights, config: Mapping[str, Any], name: str) -> Weights:
-    exchange = exchange_for(name=name)
+    exchange = exchange_for(model_type=config["model_type"])
     assert exchange is not None
     return exchange.to_ours(stored, config, name)
 
