@@ -51,7 +51,8 @@ def widened(tensor: Tensor) -> Tensor:
 
 
 def cast(weights: Weights, dtype: torch.dtype) -> Weights:
-    floats = {each: name for name, each in weights.items() if each.dtype.is_floating_point}
+    """Rotary frequencies stay as they are: positions would multiply their error."""
+    floats = {each: name for name, each in weights.items() if each.dtype.is_floating_point and "inv_freq" not in name}
     made = {each: derived(functools.partial(_converted, name, dtype), each) for each, name in floats.items()}
     return {name: made.get(each, each) for name, each in weights.items()}
 

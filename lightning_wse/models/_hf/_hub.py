@@ -131,13 +131,17 @@ def config_data(config: Any) -> dict[str, Any]:
 
 
 def read_origin(name: str) -> Origin:
-    """It downloads no weights."""
+    """It downloads no weights, but for ESM, whose config alone does not describe it."""
     source = locate(name)
     data = read_json(source, "config.json")
     if data is None and os.path.isabs(source):
         raise ValueError(f"{source} has no config.json, so it is not a Hugging Face model. Name a model's folder.")
     if data is None:
         raise ValueError(f"{name!r} is not a folder, and the hub gave no config.json. Check the name and connection.")
+    if data.get("model_type") == "esm":
+        # Published files hold rounded rotary frequencies, and transformers uses those.
+        stored = [each for key, each in read_weights(source).items() if key.endswith(".inv_freq")]
+        data["inv_freq"] = stored[0].load().tolist() if stored else None
     # The hub is not asked: offline, it would deny a tokenizer that was merely never downloaded.
     tokenizer = not os.path.isabs(source) or has_tokenizer(source)
     return Origin(source, config_data(config_from(data)), read_json(source, GENERATION), tokenizer)
