@@ -29,6 +29,8 @@ def fitting_weights(model: Module, saved: Mapping[str, Any], source: str, *, str
         dict(saved),
         {_PREFIX + name: value for name, value in saved.items()},
         {name.removeprefix(_PREFIX): value for name, value in saved.items()},
+        # BERT's body has one name in pretraining, and another under a task's head.
+        {name.replace("model.bert_encoder.", "model.bert."): value for name, value in saved.items()},
     )
     weights = max(spellings, key=lambda each: len(each.keys() & own.keys()))
     if own and not weights.keys() & own.keys():
