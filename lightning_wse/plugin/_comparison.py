@@ -59,6 +59,10 @@ def _in_one_form(models: list[Model]) -> list[Model]:
     """Against transformers' form, ours is first exported, so that a model equals its export despite folded factors."""
     if all(each.description.native for each in models):
         return models
+    if any(each.description.family for each in models):
+        # So that both have been through an export, which gives DPR two encoders whatever it had.
+        with contextlib.suppress(ValueError):
+            models = [as_native(each) for each in models]
     # A model that has no such form is compared as it is, and the report shows why.
     with contextlib.suppress(ValueError):
         models = [as_transformers(each, None).model for each in models]
