@@ -18,6 +18,7 @@ PARAMS = "data_params.json"
 UNFINISHED, PUBLISHING = ".unfinished", "publishing"
 
 _LAYOUTS = "integers of shape [samples, 3 or 5, length] (sample layout) or [tokens] (corpus layout)"
+_Rows = tuple[int, ...] | None
 
 
 class TokenFile(NamedTuple):
@@ -25,10 +26,13 @@ class TokenFile(NamedTuple):
     shape: tuple[int, ...]
 
 
-def scan(folders: Sequence[Path], sort_files: bool, key: str) -> list[TokenFile]:
-    """Every `*.h5` directly inside the folders, checked to be readable and of one layout."""
+def scan(folders: Sequence[Path], sort_files: bool, key: str, rows: _Rows = None) -> list[TokenFile]:
+    """Every `*.h5` directly inside the folders, checked to be readable and of one layout.
+
+    ``rows`` is the numbers of rows that a sample may have, where it is not a decoder's.
+    """
     paths = [path for folder in folders for path in list_files(folder, key)]
-    files = [TokenFile(path, _read_shape(path)) for path in (sorted(paths, key=str) if sort_files else paths)]
+    files = [TokenFile(path, _read_shape(path, rows)) for path in (sorted(paths, key=str) if sort_files else paths)]
     check_alike(files)
     for folder in dict.fromkeys(folders):
         _check_own(folder, sum(shape[0] for path, shape in set(files) if path.parent == folder), key)
@@ -113,7 +117,8 @@ def list_files(folder: Path, key: str) -> list[Path]:
     return paths
 
 
-def _read_shape(path: Path) -> tuple[int, ...]:
+def _read_shape(path: Path, rows: _Rows = None) -> tuple[int, ...]:
+    layouts = f"integers of shape [samples, {' or '.join(map(str, rows))}, length]" if rows else _LAYOUTS
     try:
         with h5py.File(path, "r") as file:
             version = file.attrs.get(VERSION_ATTRIBUTE, FORMAT_VERSION)
@@ -124,10 +129,10 @@ def _read_shape(path: Path) -> tuple[int, ...]:
                 )
             data = file.get("data")
             if not isinstance(data, h5py.Dataset):
-                raise ValueError(f"{path} has no dataset 'data', only {list(file)[:5]}. It must hold {_LAYOUTS}.")
+                raise ValueError(f"{path} has no dataset 'data', only {list(file)[:5]}. It must hold {layouts}.")
             shape: tuple[int, ...] = data.shape or ()
-            if data.dtype.kind not in "iu" or not _is_layout(shape):
-                raise ValueError(f"'data' in {path} is {data.dtype} of shape {list(shape)}. It must hold {_LAYOUTS}.")
+            if data.dtype.kind not in "iu" or not _is_layout(shape, rows):
+                raise ValueError(f"'data' in {path} is {data.dtype} of shape {list(shape)}. It must hold {layouts}.")
             if shape[0]:
                 data[-1]  # A compression filter that is not installed shows only on reading.
             return shape
@@ -135,5 +140,5 @@ def _read_shape(path: Path) -> tuple[int, ...]:
         raise unreadable(path, error) from None
 
 
-def _is_layout(shape: tuple[int, ...]) -> bool:
-    return len(shape) == 1 or (len(shape) == 3 and shape[1] in (3, 5) and shape[2] > 0)
+def _is_layout(shape: tuple[int, ...], rows: _Rows) -> bool:
+    return (len(shape) == 1 and not rows) or (len(shape) == 3 and shape[1] in (rows or (3, 5)) and shape[2] > 0)

@@ -11,6 +11,7 @@ from torch import Tensor
 from lightning_wse.models import _exchange, _family_keys
 from lightning_wse.models._deferred import Weights, cast, check_shapes, derived, held_weights, widened
 from lightning_wse.models._description import Adapter, Description
+from lightning_wse.models._dpo import policy_in
 from lightning_wse.models._hf import _hub
 from lightning_wse.models._hf._families import native_keys
 from lightning_wse.models._hf._layout import to_ours
@@ -42,7 +43,7 @@ def from_hugging_face(
 
 def from_state(description: Description, state: Mapping[str, Any]) -> Model:
     """With or without the prefix of the module around the decoder."""
-    weights = held_weights(state)
+    weights = held_weights(policy_in(state))
     if description.family:
         own = _expected(description)
         spellings = (weights, {name.removeprefix("model."): each for name, each in weights.items()})

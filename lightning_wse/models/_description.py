@@ -78,7 +78,9 @@ def decoder_in(module: nn.Module) -> Decoder | TransformersDecoder | None:
 def _model_in(module: nn.Module) -> ZooModel | Decoder | TransformersDecoder | None:
     candidates = (module, getattr(module, "model", None))
     ours = (each for each in candidates if isinstance(each, ZooModel) and _family_keys.name_of(type(each)))
-    return next(ours, decoder_in(module))
+    found = next(ours, decoder_in(module))
+    # The result of DPO is its policy.
+    return decoder_in(found.policy_model) if hasattr(found, "policy_model") else found
 
 
 def describe(module: nn.Module) -> Description | None:

@@ -32,6 +32,9 @@ def make_model_lora(model: nn.Module, lora_params: LoraParams | Sequence[LoraPar
     for adapter in adapters.values():
         if adapter.config.r:
             adapter.attach()
+    for module in model.modules():
+        if getattr(module, "_stays_frozen", False):  # Such as the reference of DPO.
+            module.requires_grad_(False)
     return model
 
 

@@ -22,7 +22,10 @@ class Filter:
     def select(self, model: nn.Module | Mapping[str, Tensor]) -> dict[str, Tensor]:
         """In the model's order. Each glob has to match something."""
         named: dict[str, Tensor] = dict(model.named_parameters() if isinstance(model, nn.Module) else model)
-        modules = model.modules() if isinstance(model, nn.Module) else ()
+        modules = [*model.modules()] if isinstance(model, nn.Module) else []
+        # Such as the reference of DPO, which pruning would change.
+        fixed = {weight for each in modules if getattr(each, "_stays_frozen", False) for weight in each.parameters()}
+        named = {name: weight for name, weight in named.items() if weight not in fixed}
         tables = {each.weight for each in modules if isinstance(each, (nn.Embedding, nn.EmbeddingBag))}
         chosen = set()
         for part in self._parts:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from lightning_wse.models._dpo import as_weights_of
 from lightning_wse.plugin._checkpoint_fit import check_fit
 from lightning_wse.plugin._checkpoint_reader import CheckpointError
 from lightning_wse.sparsity._sparsifier import checked
@@ -24,7 +25,7 @@ _WEIGHTS_ADVICE = (
 
 def fitting_weights(model: Module, saved: Mapping[str, Any], source: str, *, strict: bool) -> dict[str, Any]:
     """Under the model's names. It raises if they cannot be loaded."""
-    own = model.state_dict()
+    own, saved = model.state_dict(), as_weights_of(model, saved)
     spellings = (
         dict(saved),
         {_PREFIX + name: value for name, value in saved.items()},

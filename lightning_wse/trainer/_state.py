@@ -14,6 +14,7 @@ import torch.distributed as dist
 from lightning_wse.callbacks import Callback, LoadCheckpointStates
 from lightning_wse.callbacks._checkpoint import Checkpoint
 from lightning_wse.models._description import add_entry, inherit_origin, read_entry
+from lightning_wse.models._dpo import as_weights_of
 from lightning_wse.models._drift import warn_of_drift
 from lightning_wse.plugin import _checkpoint_mdl
 from lightning_wse.plugin._checkpoint_reader import CheckpointError
@@ -136,6 +137,8 @@ class Saving(Steps):
         self.logger.info(f"{'Resuming from' if restart else 'Loading' if held is None else 'Going on from'} {source}")
         with self._reading(source, held) as state:
             own = _own_entry(state, source)
+            if "model" in state:  # Before any callback looks there for masks.
+                state["model"] = as_weights_of(self.model, state["model"])
             inherit_origin(self.model, state)
             saved = read_entry(state)
             for callback in self.all_callbacks:
