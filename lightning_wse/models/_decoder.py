@@ -82,6 +82,7 @@ class Decoder(nn.Module):
         output_token_losses: bool = False,
         num_tokens: Tensor | None = None,
         metrics: EvalMetrics | None = None,
+        _insert: Callable[[Tensor], Tensor] | None = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
         """The loss of a batch.
 
@@ -98,7 +99,7 @@ class Decoder(nn.Module):
         input_ids, labels, mask = batch["input_ids"], batch["labels"], batch["attention_mask"]
         num_tokens = batch.get(NUM_TOKENS, num_tokens)
         routing = Routing(input_ids, mask) if config.moe else None
-        x = self._states(input_ids, batch.get("attention_span"), batch.get("position_ids"), routing)
+        x = self._states(input_ids, batch.get("attention_span"), batch.get("position_ids"), routing, _insert)
         wanted = metrics is not None, self.training and self._z_loss_weight > 0
         losses, predictions, sums = head_loss(self.lm_head, self._finish, x, labels, config.vocab_size, *wanted)
         token_losses = losses * mask
@@ -127,8 +128,14 @@ class Decoder(nn.Module):
         return EvalMetrics(self._token_bytes.lengths) if self.config.compute_eval_metrics else None
 
     def _states(
-        self, input_ids: Tensor, span: Tensor | None, position_ids: Tensor | None, routing: Routing | None
+        self,
+        input_ids: Tensor,
+        span: Tensor | None,
+        position_ids: Tensor | None,
+        routing: Routing | None,
+        insert: Callable[[Tensor], Tensor] | None = None,
     ) -> Tensor:
+        """``insert`` changes the embedded tokens, as a multimodal model does."""
         config = self.config
         if input_ids.ndim != 2:
             raise ValueError(f"input_ids must have the shape [batch, sequence], not {list(input_ids.shape)}.")
@@ -144,7 +151,7 @@ class Decoder(nn.Module):
         routing = routing or (Routing(input_ids) if config.moe else None)
         with self._compiling(x):
             x = self.transformer_decoder(
-                self.drop_embd(x),
+                self.drop_embd(x) if insert is None else insert(self.drop_embd(x)),
                 tgt_mask=self._masks(positions, span, bias, _compute_type(x)),
                 rotation=rotation,
                 routing=routing,

@@ -14,7 +14,9 @@ from lightning_wse.models._zoo_model import ZooModel
 
 Keys = dict[str, Any]
 # Keys that steer training or evaluation, and not what given weights compute.
-_OF_TRAINING = re.compile(r"dropout_rate|task_dropout|loss|initializ|metrics|freeze|_file$|smoothing|^dpo\.")
+_OF_TRAINING = re.compile(
+    r"dropout_rate|task_dropout|loss|initializ|metrics|freeze|_file$|smoothing|^image_(start|token)_|^dpo\."
+)
 
 
 def name_of(kind: type) -> str | None:
