@@ -256,7 +256,7 @@ def test_a_setting_that_the_mode_does_not_read_is_named(capsys):
         (["--fim_rate=1", "--fim_prefix_tok=<pre>"], "'<pre>' is not one token"),
         (["--eos_id=999"], "beyond the"),
         (["--tokenizer", "./nowhere"], "./nowhere is not a tokenizer's folder"),
-        (["--is_multimodal=true"], "only text"),
+        (["--is_multimodal=true"], "setup.image_dir: name the folder"),
         (["--semantic_loss_weight={a: 0.5}"], "semantic_loss_weight.a: expected an integer"),
         (["--shufle"], "--shufle: unknown option"),
     ],

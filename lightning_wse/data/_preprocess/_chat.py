@@ -27,6 +27,7 @@ class Span(NamedTuple):
     weight: int
     # The number of the turn whose own text this is, or -1.
     turn: int = -1
+    is_hidden: bool = False
 
 
 class Chat:
@@ -62,10 +63,10 @@ class Chat:
         for (number, start, stop), limit in zip(places, [*(each[1] for each in places[1:]), len(text)], strict=False):
             own = regions[number]
             if text[start:stop] != turns[number].text:
-                if len({each.weight for each in own}) > 1:
+                if len({(each.weight, each.is_hidden) for each in own}) > 1:
                     raise BadRecord(f"the chat template changes message {number + 1}, so its regions have no place.")
-                own = [Region(text[start:stop], own[0].weight)]
-            spans += [Span(text[end:start], 0), *(Span(each.text, each.weight or 0, number) for each in own)]
+                own = [own[0]._replace(text=text[start:stop])]
+            spans += [Span(text[end:start], 0), *spans_of(own, number)]
             end = stop
             if weight := own[-1].weight:
                 token = self._end_token.match(text, stop, limit)
@@ -108,6 +109,10 @@ class Chat:
             return str(self._inner.apply_chat_template(messages, tokenize=False, **options))
         except Exception as error:
             raise BadRecord(f"the chat template refuses the conversation: {error!s:.200}") from None
+
+
+def spans_of(regions: Sequence[Region], turn: int) -> list[Span]:
+    return [Span(each.text, each.weight or 0, turn, each.is_hidden) for each in regions]
 
 
 def says_nothing(turn: Turn) -> bool:

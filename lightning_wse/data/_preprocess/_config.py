@@ -13,24 +13,40 @@ from lightning_wse.data import hooks
 from lightning_wse.data._settings import check_at_least
 
 MAX_SEQ_LENGTH = 2**24
+_MOST_OF_A_KIND = 1024
 _ZOO_HOOKS = "cerebras.modelzoo.data_preparation.data_preprocessing.hooks"
-_MODE_OF_HOOK = {"text_read_hook": "pretraining", "dpo_read_hook": "dpo", "nlg_read_hook": "nlg"}
+# The first is the default. Other hooks are for fine-tuning.
+_MODES_OF_HOOK = {
+    "text_read_hook": ("pretraining", "bert", "t5"),
+    "pretraining_image_captions_hook": ("pretraining",),
+    "dpo_read_hook": ("dpo",),
+    "nlg_read_hook": ("nlg",),
+    "dpr_read_hook": ("dpr",),
+    "translation_read_hook": ("transformer",),
+}
 # The first of these keys that is given tells the hook, where none is named.
 _HOOK_OF_KEY = {
     "chosen_key": "dpo",
     "rejected_key": "dpo",
     "context_key": "nlg",
+    "question_key": "dpr",
+    "source_key": "translation",
+    "target_key": "translation",
     "multi_turn_key": "chat",
     "prompt_key": "prompt_completion_text",
     "completion_key": "prompt_completion_text",
 }
-_HOOK_OF_MODE = {"finetuning": "prompt_completion_text", "dpo": "dpo", "nlg": "nlg"}
+# Modes that have one hook.
+_HOOK_OF_MODE = {"dpo": "dpo", "nlg": "nlg", "dpr": "dpr", "transformer": "translation"}
+_OF_ENCODERS = ("bert", "dpr", "t5", "transformer")
 
 
 @dataclass
 class Data:
     source: str | list[str] = ""
     type: Literal["local", "huggingface"] = "local"
+    # Files whose lines are the translations of the lines of `source`.
+    target: str | list[str] = ""
     # Further arguments of `datasets.load_dataset`.
     options: dict[str, Any] = field(default_factory=dict)
 
@@ -38,7 +54,7 @@ class Data:
 @dataclass
 class Setup:
     data: Data = field(default_factory=Data)
-    mode: Literal["pretraining", "finetuning", "dpo", "nlg", "custom"] | None = None
+    mode: Literal["pretraining", "finetuning", "dpo", "nlg", "bert", "dpr", "t5", "transformer", "custom"] | None = None
     token_generator: str | None = None
     output_dir: str = "./output/"
     processes: int | None = None
@@ -98,6 +114,8 @@ class Dataset:
     mlm_fraction: float = 0.15
     mlm_with_gather: bool = False
     ignore_index: int = -100
+    # ESM-2's tokenizer does not count it as special.
+    excluded_tokens: list[str] = field(default_factory=lambda: ["<null_1>"])
     sep_token: str | None = None
     chat_template: str | None = None
     strip_messages: bool = True
@@ -110,6 +128,15 @@ class Dataset:
     image_token: str | None = None
     max_num_img: int = 1
     num_patches: int = 1
+    image_start_idx: int | None = None
+    num_hard_negatives: int = 1
+    disable_nsp: bool = False
+    dupe_factor: int = 1
+    single_sentence_per_line: bool = False
+    multiple_docs_in_single_file: bool = False
+    static_masking: bool = False
+    max_predictions_per_seq: int | None = None
+    sos_token: str = "<s>"
 
 
 @dataclass
@@ -131,13 +158,21 @@ class Config:
         is_ours = getattr(self.hook, "__module__", None) == hooks.__name__
         if self.setup.mode is None and not is_ours and not self.setup.token_generator:
             raise ValueError("setup.mode: with a read hook of your own, say which of the modes it is for.")
-        own_mode = _MODE_OF_HOOK.get(self.hook.__name__, "finetuning") if is_ours else None
-        self.mode = self.setup.mode or ("custom" if self.setup.token_generator else own_mode)
-        if own_mode and self.mode not in (own_mode, "custom"):
-            raise ValueError(
-                f"processing.read_hook: {self.hook.__name__} is for {own_mode}, and the mode is {self.mode}."
-            )
+        name = self.hook.__name__ if is_ours else ""
+        own = _MODES_OF_HOOK.get(name, ("finetuning",))
+        self.mode = self.setup.mode or ("custom" if self.setup.token_generator else own[0])
+        if is_ours and self.mode not in (*own, "custom"):
+            raise ValueError(f"processing.read_hook: {name} is for {' or '.join(own)}, and the mode is {self.mode}.")
+        reads_images = "image" in name or "llava" in name
+        self.has_images = self.mode != "custom" and (self.dataset.is_multimodal or reads_images)
         self._check_values()
+        self._check_other_families()
+
+    @property
+    def is_for_decoders(self) -> bool:
+        """Whether the rows are a text's inputs, loss mask and labels."""
+        others = self.has_images or self.dataset.training_objective == "mlm" or self.processing.inverted_mask
+        return not others and self.mode not in ("dpo", *_OF_ENCODERS)
 
     @property
     def processes(self) -> int:
@@ -152,6 +187,7 @@ class Config:
         return {
             "mode": self.mode,
             "default_separator": "sep_token" not in self.given["dataset"],
+            "image_dir": self.has_images and os.path.abspath(str(self.setup.image_dir)),
             **processing,
             **dataset,
         }
@@ -170,15 +206,13 @@ class Config:
         name, arguments = self.processing.read_hook, self.processing.read_hook_kwargs
         if name is None:
             by_keys = (hook for key, hook in _HOOK_OF_KEY.items() if key in arguments)
-            by_mode = _HOOK_OF_MODE.get(str(self.setup.mode))
-            name = by_mode if self.setup.mode in ("dpo", "nlg") else next(by_keys, by_mode)
+            mode = "transformer" if self.setup.data.target else str(self.setup.mode)
+            name = _HOOK_OF_MODE.get(mode) or next(by_keys, "prompt_completion_text" if mode == "finetuning" else None)
         name = (name or "text").removeprefix(f"{_ZOO_HOOKS}:").removeprefix(f"{_ZOO_HOOKS}.")
         if ":" in name or "." in name:
             hook: Callable[..., Any] = imported(name, "processing.read_hook")
-        elif (full := name.removesuffix("_read_hook") + "_read_hook") in hooks.__all__:
-            hook = getattr(hooks, full)
-        elif "llava" in name or "image" in name:
-            raise ValueError(f"processing.read_hook: {name} is for images, and this release prepares only text.")
+        elif known := {name, f"{name}_hook", f"{name}_read_hook"} & {*hooks.__all__}:
+            hook = getattr(hooks, known.pop())
         else:
             raise unknown("processing.read_hook", name, hooks.__all__, f"hook {name!r}")
         try:
@@ -195,8 +229,6 @@ class Config:
             raise ValueError(f"setup.data.{next(iter(setup.data.options))}: only `type: huggingface` takes this key.")
         if (self.mode == "custom") != bool(setup.token_generator):
             raise ValueError("setup.token_generator: it goes with `mode: custom`. Give both or neither.")
-        if dataset.is_multimodal:
-            raise ValueError("dataset.is_multimodal: this release prepares only text.")
         least = {
             0: ("seed", "shuffle_seed", "min_sequence_len", "eos_id", "pad_id"),
             1: ("read_chunk_size", "write_chunk_size"),
@@ -218,10 +250,37 @@ class Config:
         for key, share in (shares | {"processing.short_seq_prob": processing.short_seq_prob}).items():
             if not 0 <= (share or 0) <= 1:
                 raise ValueError(f"{key}: expected a number from 0 to 1, got {share}")
-        if not all(processing.semantic_attention_mask.values()):
+        if not all(processing.semantic_attention_mask.values()) and not self.has_images:
             raise ValueError(
                 "processing.semantic_attention_mask: text rows have only a loss mask, so none can be hidden."
             )
+
+    def _check_other_families(self) -> None:
+        setup, dataset = self.setup, self.dataset
+        least = {
+            0: ("image_start_idx", "num_hard_negatives"),
+            1: ("max_num_img", "num_patches", "dupe_factor", "max_predictions_per_seq"),
+        }
+        for bound, keys in least.items():
+            values = {f"dataset.{key}": getattr(dataset, key) for key in keys}
+            check_at_least(bound, **{key: value for key, value in values.items() if value is not None})
+        for key in ("max_num_img", "num_hard_negatives", "dupe_factor"):
+            if getattr(dataset, key) > _MOST_OF_A_KIND:
+                raise ValueError(f"dataset.{key}: the limit is {_MOST_OF_A_KIND:,}.")
+        if setup.data.target and (self.mode != "transformer" or setup.data.type != "local"):
+            raise ValueError("setup.data.target: it goes with local files and `mode: transformer`.")
+        if self.processing.inverted_mask and (self.has_images or self.mode in _OF_ENCODERS):
+            raise ValueError("processing.inverted_mask: the processors of this data read no inverted mask. Remove it.")
+        if not self.has_images:
+            return
+        if self.mode not in ("pretraining", "finetuning") or dataset.training_objective or dataset.fim_rate:
+            raise ValueError("dataset.is_multimodal: images go only with plain pretraining and with fine-tuning.")
+        if not setup.image_dir:
+            raise ValueError("setup.image_dir: name the folder that holds the images, or that is to receive them.")
+        if dataset.image_start_idx is not None and dataset.max_num_img > 1:
+            raise ValueError("dataset.image_start_idx: it is the place of one image, so max_num_img must be 1.")
+        if self.processing.semantic_loss_weight.get("image"):
+            raise ValueError("processing.semantic_loss_weight.image: patches are not predicted, so it must be 0.")
 
 
 def put(document: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
@@ -243,7 +302,7 @@ def _arranged(given: dict[str, Any]) -> dict[str, Any]:
     document = copy.deepcopy(given)
     setup = document["setup"] if isinstance(document["setup"], dict) else {}
     if isinstance(data := setup.get("data"), dict):
-        own = {key: data.pop(key) for key in ("source", "type") if key in data}
+        own = {key: data.pop(key) for key in ("source", "type", "target") if key in data}
         setup["data"] = own | {"options": {key: value for key, value in data.items() if value is not None}}
     if setup.get("token_generator") and isinstance(document["dataset"], dict):
         document["dataset"] = {}

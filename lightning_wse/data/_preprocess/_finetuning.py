@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from lightning_wse.data._preprocess import _packing
-from lightning_wse.data._preprocess._chat import Chat, Span, says_nothing
+from lightning_wse.data._preprocess._chat import Chat, Span, says_nothing, spans_of
 from lightning_wse.data._preprocess._config import Config, Truncation
 from lightning_wse.data._preprocess._errors import BadRecord, Unusable
 from lightning_wse.data._preprocess._mode import EMPTY, Example, Mode, Row
@@ -16,22 +16,27 @@ from lightning_wse.data._preprocess._turns import Turn
 NO_LOSS = "no token has loss"
 _ANSWERS = ("completion", "assistant")
 _OF_CHATS = ("chat_template", "strip_messages")
-_CHAT_HOOKS = ("chat_read_hook", "prompt_completion_chat_read_hook")
+_CHAT_HOOKS = ("chat_read_hook", "prompt_completion_chat_read_hook", "finetuning_llava_hook")
+_PAIR_HOOKS = (
+    "prompt_completion_text_read_hook",
+    "finetuning_image_captions_hook",
+    "finetuning_llava_hook_prompt_completion",
+)
 
 
 class _Answered(Mode):
-    """Its sequences have a third row, with the number of the turn that each token is of."""
+    """Its sequences have two more rows: the number of the turn that each token is of, and whether it is hidden."""
 
     def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
         super().__init__(config, tokenizer)
         self._chat = Chat(tokenizer, self.dataset.chat_template)
 
     def _tokens(self, spans: Sequence[Span], before: Sequence[int], ends: bool) -> np.ndarray:
-        ids, owners = self.tokenizer.encode_joined([span.text for span in spans])
+        ids, owners = self._encode_joined([span.text for span in spans])
         body = np.vstack([ids, np.array([span[1:] for span in spans])[owners].T])
-        head = np.array([(token, 0, -1) for token in before]).reshape(-1, 3).T
+        head = np.array([(token, 0, -1, 0) for token in before]).reshape(-1, 4).T
         weight = next((span.weight for span in reversed(spans) if span.turn >= 0), 0)
-        tail = np.array([(self.tokenizer.eos, weight, -1)] * ends).reshape(-1, 3).T
+        tail = np.array([(self.tokenizer.eos, weight, -1, 0)] * ends).reshape(-1, 4).T
         return np.concatenate([head, body, tail], axis=1).astype(np.int32)
 
     def _conversation(self, turns: Sequence[Turn], defaults: Sequence[int]) -> np.ndarray:
@@ -43,7 +48,7 @@ class _Answered(Mode):
         spans = []
         for number, (turn, default) in enumerate(zip(turns, defaults, strict=True)):
             spans += [Span(separator, 0)] * bool(default and number)
-            spans += [Span(each.text, each.weight or 0, number) for each in turn.weighted(default)]
+            spans += spans_of(turn.weighted(default), number)
         return self._tokens(spans, self.tokenizer.before, ends=True)
 
 
@@ -59,12 +64,15 @@ class Finetuning(_Answered):
         if (name := getattr(config.hook, "__name__", "")) in _CHAT_HOOKS:
             self._chat.require()
             self.keys -= {"sep_token"}
-        elif name == "prompt_completion_text_read_hook":
+        elif name in _PAIR_HOOKS:
             self.keys -= {*_OF_CHATS}
             if getattr(tokenizer.inner, "unk_token_id", None) in tokenizer.encode(self._separator):
                 raise ValueError(f"dataset.sep_token: the tokenizer cannot spell {self._separator!r}. Name another.")
 
     def encode(self, example: Example) -> list[Any]:
+        return [self._fitted(example)[:2]]
+
+    def _fitted(self, example: Example) -> np.ndarray:
         turns, roles = example.turns, {turn.role for turn in example.turns}
         if not turns or any(map(says_nothing, turns)):
             raise Unusable(EMPTY)
@@ -85,7 +93,7 @@ class Finetuning(_Answered):
         if not tokens[1, 1:].any():
             raise Unusable(NO_LOSS)
         self._check_length(tokens.shape[1])
-        return [tokens[:2]]
+        return tokens
 
     def groups(self, items: list[Any]) -> list[_packing.Group]:
         return _packing.into_earlier(items, self.length) if self.use_vsl else super().groups(items)

@@ -17,12 +17,25 @@ from lightning_wse.data._preprocess._errors import BadRecord, Undecodable, Unusa
 from lightning_wse.data._preprocess._finetuning import Finetuning, Generation, Preferences
 from lightning_wse.data._preprocess._masked import Masked
 from lightning_wse.data._preprocess._mode import EMPTY, Example, Mode
+from lightning_wse.data._preprocess._multimodal import IllustratedDocuments, IllustratedFinetuning
 from lightning_wse.data._preprocess._pretraining import Documents, Infilling, Packed
+from lightning_wse.data._preprocess._retrieval import Retrieval
+from lightning_wse.data._preprocess._sentences import Sentences
+from lightning_wse.data._preprocess._seq2seq import Spans, Translation
 from lightning_wse.data._preprocess._sources import Raw
 from lightning_wse.data._preprocess._tokenizer import Tokenizer
 from lightning_wse.data._preprocess._turns import names_in, turns_of
 
-_MODES = {"finetuning": Finetuning, "dpo": Preferences, "nlg": Generation, "custom": Custom}
+_MODES = {
+    "finetuning": Finetuning,
+    "dpo": Preferences,
+    "nlg": Generation,
+    "bert": Sentences,
+    "dpr": Retrieval,
+    "t5": Spans,
+    "transformer": Translation,
+    "custom": Custom,
+}
 # The settings that only some modes read.
 _OF_SOME_MODES = ("short_seq_prob", "min_sequence_len", "semantic_loss_weight", "write_in_batch", "image_dir")
 _SWITCH_OF = {"shuffle_seed": "shuffle", "ftfy_normalizer": "use_ftfy"}
@@ -117,10 +130,13 @@ class Job:
             raise BadRecord(f"the read hook failed with {_described(error)}") from None
         if not returned:
             raise Unusable("the read hook gave nothing")
-        turns = []
-        if not isinstance(self.mode, Custom):
-            for turn in turns_of(returned, self.settings, takes_ids=self.mode.takes_ids):
-                regions = [each._replace(text=self._clean(each.text, counts)) for each in turn.regions]
+        turns, mode = [], self.mode
+        if not isinstance(mode, Custom):
+            for turn in turns_of(returned, self.settings, takes_ids=mode.takes_ids, takes_images=mode.takes_images):
+                regions = [
+                    each if each.is_image else each._replace(text=self._clean(each.text, counts))
+                    for each in turn.regions
+                ]
                 turns.append(turn._replace(regions=regions))
             if self._named_regions:
                 counts.update(f"region {name}" for name in names_in(returned) & self._named_regions)
@@ -148,22 +164,19 @@ class Job:
 
     def seal(self, block: Block) -> Block:
         items, block.content = block.content, []
-        names = self.mode.features.get("features", [])
-        masks = [at for at, name in enumerate(names) if name.endswith("attention_mask")]
         for row in self.mode.rows(items, self._rng(block, 2)):
             shapes = {name: list(array.shape) for name, array in row.items()}
             if block.shapes not in (None, shapes):
                 return Block(block.number, [], block.done, error=unlike(block.shapes, shapes))
             block.shapes = shapes
             block.counts["n_examples"] += 1
-            for at in masks if "data" in row else ():
-                ids, mask = row["data"][at - 1 : at + 1]
-                block.counts["num_tokens"] += len(ids)
-                block.counts["non_pad_tokens"] += int(np.count_nonzero(ids != self.tokenizer.pad))
-                block.counts["loss_valid_tokens"] += self.mode.with_loss(row, mask)
-                if self.settings.inverted_mask:
-                    mask[:] = mask == 0
-            block.content += map(_compressed, row.values())
+            self.mode.count(row, block.counts)
+            for _, mask in self.mode.masks(row) if self.settings.inverted_mask else ():
+                mask[:] = mask == 0
+            for name, array in row.items():
+                is_text = self.mode.is_text(name)
+                block.content.append(json.dumps(array.tolist()).encode() if is_text else _compressed(array))
+                block.counts["stored_bytes"] += len(block.content[-1]) if is_text else 4 * array.size
         return block
 
 
@@ -173,6 +186,8 @@ def unlike(first: Any, other: Any) -> str:
 
 def _mode_of(config: Config) -> type[Mode]:
     dataset = config.dataset
+    if config.has_images:
+        return IllustratedDocuments if config.mode == "pretraining" else IllustratedFinetuning
     if config.mode != "pretraining":
         return _MODES[str(config.mode)]
     if dataset.training_objective == "mlm":

@@ -9,7 +9,7 @@ from lightning_wse.data._dataset import ROWS
 Group = list[np.ndarray]
 
 
-def sequence(ids: Sequence[int], weights: Sequence[int] | np.ndarray | int) -> np.ndarray:
+def sequence(ids: Sequence[int] | np.ndarray, weights: Sequence[int] | np.ndarray | int) -> np.ndarray:
     made = np.empty((2, len(ids)), np.int32)
     made[0], made[1] = ids, weights
     return made

@@ -41,11 +41,8 @@ class Documents(Mode):
     )
 
     def _tokens(self, example: Example) -> np.ndarray:
-        body, tokenizer = self._weighted(document(example).regions), self.tokenizer
-        before = tokenizer.before if example.first else []
-        after = tokenizer.after if tokenizer.eos in tokenizer.after else [*tokenizer.after, tokenizer.eos]
-        ends = _packing.sequence(before, 1), _packing.sequence(after if example.last else [], 1)  # type: ignore[arg-type]
-        return np.concatenate([ends[0], body, ends[1]], axis=1)
+        head, tail = (_packing.sequence(each, 1) for each in self._ends(example))
+        return np.concatenate([head, self._weighted(document(example).regions), tail], axis=1)
 
     def encode(self, example: Example) -> list[Any]:
         tokens = self._tokens(example)

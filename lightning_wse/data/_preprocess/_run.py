@@ -16,7 +16,7 @@ from typing import Any
 from tqdm import tqdm
 
 from lightning_wse._lock import holding
-from lightning_wse.data._files import PUBLISHING, UNFINISHED, is_whole, read_params
+from lightning_wse.data._files import PUBLISHING, UNFINISHED, read_params
 from lightning_wse.data._preprocess import _output
 from lightning_wse.data._preprocess._config import Config
 from lightning_wse.data._preprocess._job import Block, Job
@@ -63,7 +63,7 @@ class Run:
             if (found := _output.existing(folder)) and not overwrite and not is_publishing:
                 if (
                     resume
-                    and is_whole(folder)
+                    and _output.is_complete(folder)
                     and read_params(folder).get("lightning_wse", {}).get("fingerprint") == fingerprint
                 ):
                     return say(f"{folder} is complete already.")
@@ -86,7 +86,7 @@ class Run:
                 with _bar("Writing", spool.state.counts["n_examples"], "rows") as bar:
                     _output.write_files(spool, self._job, bar.update)
             _output.publish(staging, folder, self._job, spool.state)
-        say(_summary(folder))
+        say(f"{_summary(folder)} {self._job.mode.advice(folder, spool.state.counts)}".strip())
 
     def _give_notices(self) -> None:
         if idle := self._job.without_effect():

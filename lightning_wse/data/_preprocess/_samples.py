@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -17,6 +18,7 @@ from lightning_wse.data._preprocess import _tokenizer
 from lightning_wse.data._preprocess._config import Processing
 
 MAX_SAMPLES = 1000
+_DATASETS = ("data", "labels", "img_path", "data_0", "data_1")
 
 
 class Token(NamedTuple):
@@ -59,9 +61,12 @@ def visible(text: str) -> str:
 
 
 def read(folder: Path, wanted: str | None, default_count: int, tokenizer: str | None) -> View:
+    if (folder / "meta.dat").exists():
+        raise ValueError(f"{folder} holds text files, which meta.dat lists. Any editor shows them.")
     paths, params = sorted(list_files(folder, "The folder")), read_params(folder)
+    main = "data_0" if "data_0_features" in params else "data"
     processing = params["processing"] if isinstance(params.get("processing"), dict) else {}
-    starts = [0, *itertools.accumulate(_stored(path, lambda file: len(file["data"])) for path in paths)]
+    starts = [0, *itertools.accumulate(_stored(path, main, lambda file: len(file[main])) for path in paths)]
     numbers = _numbers(wanted, starts[-1]) if wanted else range(min(default_count, starts[-1]))
     notes = [f"{starts[-1]:,} samples in {len(paths)} file{'s' * (len(paths) > 1)}."]
     decode = _decoder(processing, tokenizer, notes)
@@ -69,16 +74,16 @@ def read(folder: Path, wanted: str | None, default_count: int, tokenizer: str | 
     for number in numbers:
         index = bisect.bisect_right(starts, number) - 1
         path, row = paths[index], number - starts[index]
-        arrays = _stored(path, lambda file: {name: file[name][row] for name in ("data", "labels") if name in file})  # noqa: B023
+        arrays = _stored(path, main, lambda file: {name: file[name][row] for name in _DATASETS if name in file})  # noqa: B023
         for side, rows in _sides(arrays, params, path):
             samples.append(_sample(f"Sample {number}{side} ({path.name}, row {row})", rows, processing, decode))
     return View(str(folder), notes, samples)
 
 
-def _stored(path: Path, take: Callable[[h5py.File], Any]) -> Any:
+def _stored(path: Path, main: str, take: Callable[[h5py.File], Any]) -> Any:
     try:
         with h5py.File(path, "r") as file:
-            data = file.get("data")
+            data = file.get(main)
             if not isinstance(data, h5py.Dataset) or data.ndim != 3 or data.dtype.kind not in "iu":
                 raise ValueError(f"{path} holds no samples: it needs integers `data` of shape [samples, rows, length].")
             return take(file)
@@ -106,7 +111,10 @@ def _decoder(processing: dict[str, Any], name: str | None, notes: list[str]) -> 
     settings = Processing(huggingface_tokenizer=name or processing.get("huggingface_tokenizer"))
     if name and ":" in name:
         settings = Processing(custom_tokenizer=name)
-    elif not name and str(processing.get("custom_tokenizer")).lower() in _tokenizer.FROM_FILES:
+    elif not name and str(processing.get("custom_tokenizer")).lower() in (
+        *_tokenizer.FROM_FILES,
+        _tokenizer.WORD_PIECES,
+    ):
         settings = Processing(None, processing["custom_tokenizer"], processing.get("tokenizer_params") or {})
     try:
         inner = attempt("--tokenizer", _tokenizer.load, settings)
@@ -122,11 +130,20 @@ def _decoder(processing: dict[str, Any], name: str | None, notes: list[str]) -> 
 
 
 def _sides(arrays: dict[str, np.ndarray], params: dict[str, Any], path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    if "data" not in arrays:
+        passages = arrays.get("data_1", np.empty((1, 0, 0))).swapaxes(0, 1)
+        titles = [", question", ", positive", *[", negative"] * len(passages)]
+        for title, (ids, *_) in zip(titles, [arrays["data_0"], *passages], strict=False):
+            yield title, {"input_ids": ids, "attention_mask": 0 * ids, "labels": 0 * ids - 1, "is_masked": True}
+        return
     data, names = arrays["data"], params.get("features")
     names = [*map(str, names)] if isinstance(names, list) and len(names) == len(data) else ROWS[: len(data)]
     rows = dict(zip(names, data, strict=False))
     if "labels" in arrays:
         yield "", rows | _masked(rows, arrays["labels"], params)
+    elif "img_path" in arrays:
+        images = [name for name in map(os.fsdecode, np.ravel(arrays["img_path"])) if name != "None"]
+        yield f", with {visible(', '.join(images)) or 'no image'}", dict(zip(ROWS[:3], data, strict=False))
     elif "chosen_input_ids" in rows:
         for side in ("chosen", "rejected"):
             yield f", {side}", {name.removeprefix(f"{side}_"): row for name, row in rows.items()}

@@ -2,6 +2,8 @@
 
 import dataclasses
 import io
+import itertools
+import json
 import os
 import re
 import tarfile
@@ -28,6 +30,8 @@ _KINDS = {
 }
 _KNOWN = ".jsonl, .json.gz, .txt and .fasta (each also as .gz or .zst), .jsonl.zst.tar and .parquet"
 _TOO_LARGE = f"the record has more than {MAX_RECORD:,} characters. Split it up, and keep one record to a line."
+_DECODER = json.JSONDecoder()
+_BETWEEN_ITEMS = re.compile(r"\s*\[\s*"), re.compile(r"\s*(?:,\s*|(?=\]))")
 # Tokenizers attach a space to the next word, so a cut before one seldom changes a token.
 _CUTS = (
     re.compile(r".*\S(?= \S)", re.DOTALL),
@@ -56,19 +60,25 @@ class Source:
     total: int | None
     dataset: Any = None
     done: int = 0
+    # Whether the first half of the files is translated, line by line, in the second.
+    is_parallel: bool = False
 
 
 def open_source(config: Config, output: Path) -> Source:
     data = config.setup.data
     if data.type == "huggingface":
-        return _open_dataset(str(data.source), data.options)
+        return _open_dataset(str(data.source), data.options, keeps_images=config.has_images)
+    if data.target:
+        return _open_parallel(data.source, data.target)
+    # Images often lie beside the records that name them.
+    apart = {output.resolve(), *[Path(str(config.setup.image_dir)).expanduser().resolve()] * config.has_images}
     files: list[Path] = []
     others: list[Path] = []
     for name in [data.source] if isinstance(data.source, str) else data.source:
         path = Path(name).expanduser()
         if not path.exists():
             raise FileNotFoundError(f"setup.data.source: {path} does not exist.")
-        found = list(_walk(path, {output.resolve()})) if path.is_dir() else [path]
+        found = list(_walk(path, {*apart})) if path.is_dir() else [path]
         readable = [each for each in found if _kind(each) or (each == path and path.suffix.lower() == ".json")]
         if not readable:
             held = ", ".join(each.name for each in found[:5]) or "nothing"
@@ -76,6 +86,19 @@ def open_source(config: Config, output: Path) -> Source:
         files += readable
         others += sorted({*found} - {*readable})
     return Source(files, others, sum(each.stat().st_size for each in files))
+
+
+def _open_parallel(source: str | list[str], target: str | list[str]) -> Source:
+    sources, targets = (
+        [Path(name).expanduser() for name in ([names] if isinstance(names, str) else names)]
+        for names in (source, target)
+    )
+    if len(sources) != len(targets):
+        raise ValueError(f"setup.data.target: it names {len(targets)} files, and source {len(sources)}. Pair them.")
+    for key, paths in (("source", sources), ("target", targets)):
+        for path in itertools.filterfalse(Path.is_file, paths):
+            raise FileNotFoundError(f"setup.data.{key}: {path} is not a file. Name one with a sentence on each line.")
+    return Source(sources + targets, [], sum(each.stat().st_size for each in sources), is_parallel=True)
 
 
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
@@ -91,7 +114,7 @@ def _kind(path: Path) -> str | None:
     return next((kind for kind, ending in _KINDS.items() if re.search(f"({ending})$", path.name.lower())), None)
 
 
-def _open_dataset(name: str, options: dict[str, Any]) -> Source:
+def _open_dataset(name: str, options: dict[str, Any], *, keeps_images: bool) -> Source:
     import datasets
 
     what, options = f"setup.data.source: cannot load {name}", dict(options)
@@ -106,6 +129,11 @@ def _open_dataset(name: str, options: dict[str, Any]) -> Source:
         if len(dataset) != 1:
             raise ValueError(f"setup.data.split: {name} has the splits {', '.join(dataset)}. Name one.")
         [dataset] = dataset.values()
+    # As the bytes of their files, which are then stored unchanged.
+    for column, kind in (dataset.features or {}).items() if keeps_images else ():
+        if isinstance(getattr(kind, "feature", kind), datasets.Image):
+            stored = datasets.Image(decode=False)
+            dataset = dataset.cast_column(column, datasets.Sequence(stored) if hasattr(kind, "feature") else stored)
     files = [Path(each["filename"]) for each in getattr(dataset, "cache_files", ())]
     return Source(files, [], getattr(dataset, "num_rows", None), dataset)
 
@@ -118,10 +146,12 @@ def records(source: Source, config: Config) -> Iterator[Raw]:
                 source.done += 1
                 yield record
             return
-        for path in source.files:
-            name, before = str(path), source.done
+        count = len(source.files) // (1 + source.is_parallel)
+        for path, target in itertools.zip_longest(source.files[:count], source.files[count:]):
+            name, before = f"{path} or {target}" if target else str(path), source.done
             with path.open("rb") as file:
-                for number, record in enumerate(_of_file(path, file, config)):
+                found = _pairs(path, file, target, config) if target else _of_file(path, file, config)
+                for number, record in enumerate(found):
                     if (number % 64 == 0 or record.size > 4096) and not file.closed:
                         source.done = before + file.tell()
                     yield record
@@ -152,15 +182,17 @@ def _of_file(path: Path, file: IO[bytes], config: Config) -> Iterator[Raw]:
         yield from _parts(str(path), _text(file, path.name), key)
     elif kind == "fasta":
         yield from _sequences(str(path), _text(file, path.name), key)
+    elif ".json" in path.name.lower() and ".jsonl" not in path.name.lower() and _is_array(path):
+        yield from _array(str(path), _text(file, path.name))
     else:
         yield from _json_lines(str(path), _text(file, path.name))
 
 
-def _text(file: Any, name: str) -> IO[str]:
+def _text(file: Any, name: str, newline: str | None = None) -> IO[str]:
     """A byte that is not UTF-8 is kept, so that its line can be reported."""
     if codec := {".gz": "gzip", ".zst": "zstd"}.get(os.path.splitext(name)[1].lower()):
         file = pyarrow.CompressedInputStream(file, codec)
-    return io.TextIOWrapper(file, encoding="utf-8-sig", errors="surrogateescape")
+    return io.TextIOWrapper(file, encoding="utf-8-sig", errors="surrogateescape", newline=newline)
 
 
 def _undecoded(text: str) -> int | None:
@@ -188,6 +220,66 @@ def _json_lines(name: str, stream: IO[str]) -> Iterator[Raw]:
         # Files that were joined with `cat` have a BOM in the middle.
         elif line := line.removeprefix("\ufeff").strip():
             yield _checked(name, number, line, line)
+
+
+def _is_array(path: Path) -> bool:
+    with path.open("rb") as file:
+        return _text(file, path.name).read(_PART).lstrip().startswith("[")
+
+
+def _array(name: str, stream: IO[str]) -> Iterator[Raw]:
+    """One JSON list, as LLaVA's and DPR's data come, read an item at a time. No item can follow a broken one."""
+    text, at, line, number = "", 0, 1, 0
+    while True:
+        start = _BETWEEN_ITEMS[bool(number)].match(text, at)
+        try:
+            if start and text.startswith("]", start.end()):
+                break
+            if not start:
+                raise json.JSONDecodeError("Expecting ',' or ']'", text, at)
+            value, end = _DECODER.raw_decode(text, start.end())
+        except (ValueError, RecursionError) as error:
+            if len(text) - at <= MAX_RECORD and (more := stream.read(max(_PART, len(text) - at))):
+                text, at = text[at:] + more, 0
+                continue
+            line += text.count("\n", at, getattr(error, "pos", at))
+            raise BadRecord(
+                f"{name}, line {line}: item {number + 1} is not JSON, is cut short, or has more than {MAX_RECORD:,} "
+                f"characters: {getattr(error, 'msg', error)!s:.100}. Mend the file."
+            ) from None
+        line, number = line + text.count("\n", at, start.end()), number + 1
+        if not isinstance(value, dict):
+            raise BadRecord(f"{name}, line {line}: item {number} must be an object, and is {value!r:.40}.")
+        record = _checked(name, line, text[start.end() : end], value)
+        yield record._replace(place=f"{record.place}, item {number}")
+        line, at = line + text.count("\n", start.end(), end), end
+    if (text[start.end() + 1 :] + stream.read(_PART)).strip():
+        raise BadRecord(f"{name}: there is more after the end of its list. Keep one list, or one record to a line.")
+
+
+def _pairs(path: Path, file: IO[bytes], target: Path, config: Config) -> Iterator[Raw]:
+    keys = [config.processing.read_hook_kwargs.get(f"{side}_key", side) for side in ("source", "target")]
+    with target.open("rb") as other:
+        sides = _sentences(path, file), _sentences(target, other)
+        for number, pair in enumerate(itertools.zip_longest(*sides), 1):
+            if None not in pair:
+                wrong = [each for each in pair if isinstance(each.value, BadRecord)]
+                record = dict(zip(keys, (each.value for each in pair), strict=True))
+                yield wrong[0] if wrong else Raw(pair[0].place, record, pair[0].size + pair[1].size)
+            elif (pair[0] or pair[1]).value:
+                short, long = (path, target) if pair[0] is None else (target, path)
+                raise BadRecord(
+                    f"{long}, line {number}: {short} has no such line. Each line must have its translation."
+                )
+
+
+def _sentences(path: Path, file: IO[bytes]) -> Iterator[Raw]:
+    """A lone carriage return ends no line here, or every later pair would be wrong."""
+    stream = _text(file, path.name, newline="\n")
+    for number, line in enumerate(iter(lambda: stream.readline(MAX_RECORD + 1), ""), 1):
+        if len(line) > MAX_RECORD:
+            raise BadRecord(f"{path}, line {number}: {_TOO_LARGE}")
+        yield _checked(str(path), number, line, line.strip())
 
 
 def _parts(name: str, stream: IO[str], key: str) -> Iterator[Raw]:

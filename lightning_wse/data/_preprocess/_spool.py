@@ -16,7 +16,7 @@ from lightning_wse._atomic import atomic_write
 from lightning_wse.data._preprocess._job import Block, unlike
 
 SKIPPED = "skipped.log"
-VERSION = 1
+VERSION = 2
 _STATE = "state.json"
 _SAVE_EVERY_SECONDS = 1.0
 

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,10 +11,13 @@ import numpy as np
 
 from lightning_wse._attempt import attempt
 from lightning_wse._schema import imported
+from lightning_wse.data._lists import read_vocabulary
 from lightning_wse.data._preprocess import _word_cache
 from lightning_wse.data._preprocess._config import Processing
 
 _END_OF_TEXT = "<|endoftext|>"
+_ONE_LINE = re.compile(r"(?![\s\ufeff])[^\r\n]+(?<!\s)")
+WORD_PIECES = "berttokenizer"
 FROM_FILES = {"gpt2tokenizer": ("encoder_file", "vocab_file"), "neoxtokenizer": ("encoder_file",)}
 
 
@@ -34,11 +38,23 @@ def load(settings: Processing) -> Any:
             raise ValueError(f"processing.tokenizer_params: {custom} takes {' and '.join(keys)}, got {list(params)}.")
         paths = [os.path.expanduser(str(params[key])) for key in keys]
         return attempt(f"processing.tokenizer_params: cannot read {' and '.join(paths)}", _from_files, *paths)
+    if custom and custom.lower() == WORD_PIECES:
+        return attempt("processing.tokenizer_params", _word_pieces, **params)
     if custom:
         return attempt(
             f"processing.custom_tokenizer: {custom}", imported(custom, "processing.custom_tokenizer"), **params
         )
     return None
+
+
+def _word_pieces(vocab_file: str, do_lower: bool = False) -> Any:
+    from transformers import BertTokenizer
+
+    tokens = read_vocabulary(vocab_file, "vocab_file")
+    # The tokenizer would add them, and so disagree with the file.
+    for missing in (each for each in ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]") if each not in tokens):
+        raise ValueError(f"{vocab_file} has no line {missing}. Name a file with one token a line.")
+    return BertTokenizer({token: number for number, token in enumerate(tokens)}, do_lower_case=do_lower)
 
 
 def _from_files(encoder_file: str, merges_file: str | None = None) -> Any:
@@ -111,6 +127,13 @@ class Tokenizer:
         if len(ids) != 1 or ids[0] == getattr(self.inner, "unk_token_id", None):
             raise ValueError(f"{key}: {token!r} is not one token of this tokenizer. Name one that it has.")
         return ids[0]
+
+    def names(self) -> list[str]:
+        """Of the tokens, by id. One that cannot be a line of a file is named after its id."""
+        if not hasattr(self.inner, "get_vocab"):
+            raise ValueError("processing.custom_tokenizer: this mode writes tokens, so the class needs `get_vocab`.")
+        known = {number: token for token, number in self.inner.get_vocab().items() if _ONE_LINE.fullmatch(token)}
+        return [known.get(number, f"<token_{number}>") for number in range(max(self.size or 0, max(known) + 1))]
 
     def added_tokens(self) -> list[str]:
         return [token.content for token in getattr(self.inner, "added_tokens_decoder", {}).values()]

@@ -15,6 +15,11 @@ class Region(NamedTuple):
     text: Any  # In NLG it may be token ids.
     # None leaves it to the mode.
     weight: int | None = None
+    # From attention.
+    is_hidden: bool = False
+    # Then `text` is the image's name or bytes.
+    is_image: bool = False
+    name: str = "text"
 
 
 class Turn(NamedTuple):
@@ -29,7 +34,7 @@ class Turn(NamedTuple):
 
     def weighted(self, default: int) -> list[Region]:
         regions = self.regions or [Region("")]
-        return [Region(text, default if weight is None else weight) for text, weight in regions]
+        return [each._replace(weight=default) if each.weight is None else each for each in regions]
 
     def stripped(self, *, start: bool = True, end: bool = True) -> "Turn":
         regions = list(self.regions)
@@ -41,14 +46,14 @@ class Turn(NamedTuple):
         return self._replace(regions=regions)
 
 
-def turns_of(returned: Any, settings: Processing, *, takes_ids: bool) -> list[Turn]:
+def turns_of(returned: Any, settings: Processing, *, takes_ids: bool, takes_images: bool) -> list[Turn]:
     if not isinstance(returned, list) or not all(isinstance(each, dict) for each in returned):
         raise BadRecord(f"{_SHAPE}, and returned {returned!r:.80}.")
     turns = []
     for each in returned:
         if unknown := each.keys() - _KEYS:
             raise BadRecord(f"a turn has the key {unknown.pop()!r}, and may have only {', '.join(sorted(_KEYS))}.")
-        if (regions := _regions(each, settings, takes_ids)) or not each["content"]:
+        if (regions := _regions(each, settings, takes_ids, takes_images)) or not each["content"]:
             turns.append(Turn(str(each.get("type", "text")), regions, each.get("fields") or {}))
     return turns
 
@@ -58,7 +63,7 @@ def names_in(returned: list[dict[str, Any]]) -> set[str]:
     return {name for turn in returned for each in turn["content"] for name in (*each, turn.get("type", ""))}
 
 
-def _regions(turn: dict[str, Any], settings: Processing, takes_ids: bool) -> list[Region]:
+def _regions(turn: dict[str, Any], settings: Processing, takes_ids: bool, takes_images: bool) -> list[Region]:
     content = turn.get("content")
     if not isinstance(content, list) or not all(isinstance(each, dict) and len(each) == 1 for each in content):
         raise BadRecord(f"{_SHAPE}, and a turn's content is {content!r:.80}.")
@@ -75,14 +80,15 @@ def _regions(turn: dict[str, Any], settings: Processing, takes_ids: bool) -> lis
         if setting("semantic_drop_mask", index, name, False):
             continue
         weight = setting("semantic_loss_weight", index, name, None)
-        if name == "image" or not setting("semantic_attention_mask", index, name, True):
+        is_image, is_hidden = name == "image", not setting("semantic_attention_mask", index, name, True)
+        if (is_image or is_hidden) and not takes_images:
             raise BadRecord(
-                f"the region {name!r} is an image or is hidden from attention, which text rows cannot hold."
+                f"the region {name!r} is an image or is hidden from attention, which needs dataset.is_multimodal."
             )
         if weight is not None and not (isinstance(weight, (int, float)) and 0 <= weight < 2**31 and weight % 1 == 0):
             raise BadRecord(f"the region {name!r} has the loss weight {weight!r}, and the mask holds whole numbers.")
         are_ids = takes_ids and isinstance(text, list) and all(type(each) is int and 0 <= each < 2**31 for each in text)
-        if not (isinstance(text, str) or are_ids):
+        if not (isinstance(text, str) or are_ids or is_image):
             raise BadRecord(f"the region {name!r} must be text{' or token ids' * takes_ids}, and is {text!r:.60}.")
-        regions.append(Region(text, None if weight is None else int(weight)))
+        regions.append(Region(text, None if weight is None else int(weight), is_hidden, is_image, name))
     return regions
