@@ -53,8 +53,11 @@ class RawDatasetProcessor(GptHDF5MapDataProcessor):
         )
         if "output_dir" in config.given["setup"]:
             raise ValueError("preprocessing.setup.output_dir: the result goes into the cache. Use cache_dir.")
-        if config.mode == "dpo" or config.dataset.training_objective == "mlm" or config.processing.inverted_mask:
-            raise ValueError("preprocessing: DPO, MLM and inverted masks give rows that a decoder cannot train on.")
+        if not config.is_for_decoders:
+            raise ValueError(
+                "preprocessing: DPO, MLM, images, inverted masks and the modes of other families give rows that a "
+                "decoder cannot train on. Use `lightning-wse preprocess`, and the family's own processor."
+            )
         default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "lightning_wse", "data")
         self._cache = Path(cache_dir or default).expanduser()
         super().__init__(
