@@ -24,9 +24,14 @@ _FLAGS: dict[str, tuple[str, str | None, str]] = {
     "--read_hook": (
         "processing.read_hook",
         "NAME",
-        "text, chat, prompt_completion_text, prompt_completion_chat, dpo, nlg, or module:function.",
+        "text, chat, prompt_completion_text, prompt_completion_chat, dpo, nlg, dpr, translation, finetuning_llava, "
+        "finetuning_image_captions, pretraining_image_captions, or module:function.",
     ),
-    "--mode": ("setup.mode", "MODE", "pretraining, finetuning, dpo, nlg or custom. By default the hook's."),
+    "--mode": (
+        "setup.mode",
+        "MODE",
+        "pretraining, finetuning, dpo, nlg, bert, dpr, t5, transformer or custom. By default the hook's.",
+    ),
     **{f"--{key}_key": (f"{_HOOK_ARGUMENTS}{key}_key", "FIELD", "The records' field.") for key in _HOOK_KEYS},
     "--use_vsl": ("dataset.use_vsl", None, "Pack whole documents or examples, and keep them apart in attention."),
     "--shuffle": ("processing.shuffle", None, "Shuffle all samples."),
@@ -93,7 +98,7 @@ def _overrides(args: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
     sections = {"setup": _config.Setup, "processing": _config.Processing, "dataset": _config.Dataset}
     hints = {f"{name}.{key}": hint for name, kind in sections.items() for key, hint in get_type_hints(kind).items()}
     paths = {path.partition(".")[2]: path for path in hints}
-    paths |= {key: f"setup.data.{key}" for key in ("type", "split", "cache_dir")}
+    paths |= {key: f"setup.data.{key}" for key in ("type", "split", "cache_dir", "target")}
     found, others, remaining = {}, [], iter(args)
     for arg in remaining:
         flag, has_value, value = arg.partition("=")
