@@ -26,13 +26,17 @@ class TokenFile(NamedTuple):
     shape: tuple[int, ...]
 
 
-def scan(folders: Sequence[Path], sort_files: bool, key: str, rows: _Rows = None) -> list[TokenFile]:
+def scan(
+    folders: Sequence[Path], sort_files: bool, key: str, rows: _Rows = None, name: str = "data"
+) -> list[TokenFile]:
     """Every `*.h5` directly inside the folders, checked to be readable and of one layout.
 
-    ``rows`` is the numbers of rows that a sample may have, where it is not a decoder's.
+    ``rows`` is the numbers of rows that a sample may have, where it is not a decoder's. ``name`` is the dataset.
     """
     paths = [path for folder in folders for path in list_files(folder, key)]
-    files = [TokenFile(path, _read_shape(path, rows)) for path in (sorted(paths, key=str) if sort_files else paths)]
+    files = [
+        TokenFile(path, _read_shape(path, rows, name)) for path in (sorted(paths, key=str) if sort_files else paths)
+    ]
     check_alike(files)
     for folder in dict.fromkeys(folders):
         _check_own(folder, sum(shape[0] for path, shape in set(files) if path.parent == folder), key)
@@ -117,7 +121,7 @@ def list_files(folder: Path, key: str) -> list[Path]:
     return paths
 
 
-def _read_shape(path: Path, rows: _Rows = None) -> tuple[int, ...]:
+def _read_shape(path: Path, rows: _Rows = None, name: str = "data") -> tuple[int, ...]:
     layouts = f"integers of shape [samples, {' or '.join(map(str, rows))}, length]" if rows else _LAYOUTS
     try:
         with h5py.File(path, "r") as file:
@@ -127,12 +131,12 @@ def _read_shape(path: Path, rows: _Rows = None) -> tuple[int, ...]:
                     f"{path} has format version {version}, and this lightning_wse reads version {FORMAT_VERSION}. "
                     "Upgrade lightning_wse, or prepare the data again."
                 )
-            data = file.get("data")
+            data = file.get(name)
             if not isinstance(data, h5py.Dataset):
-                raise ValueError(f"{path} has no dataset 'data', only {list(file)[:5]}. It must hold {layouts}.")
+                raise ValueError(f"{path} has no dataset {name!r}, only {list(file)[:5]}. It must hold {layouts}.")
             shape: tuple[int, ...] = data.shape or ()
             if data.dtype.kind not in "iu" or not _is_layout(shape, rows):
-                raise ValueError(f"'data' in {path} is {data.dtype} of shape {list(shape)}. It must hold {layouts}.")
+                raise ValueError(f"{name!r} in {path} is {data.dtype} of shape {list(shape)}. It must hold {layouts}.")
             if shape[0]:
                 data[-1]  # A compression filter that is not installed shows only on reading.
             return shape

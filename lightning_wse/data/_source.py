@@ -23,6 +23,8 @@ _SURVEY_TOKENS, _SURVEY_SAMPLES, _SURVEY_PLACES = 2**20, 4096, 32
 class Source:
     """The files laid end to end, cut down to a subset."""
 
+    _dataset = "data"
+
     def __init__(
         self,
         files: Sequence[TokenFile],
@@ -145,7 +147,7 @@ class Source:
             if len(self._open) == _MAX_OPEN_FILES:
                 self._open.popitem(last=False)[1].file.close()
             path, shape = self._files[number]
-            data = h5py.File(path, "r")["data"]
+            data = h5py.File(path, "r")[self._dataset]
             if data.shape != shape:
                 raise ValueError(f"{path} changed from {list(shape)} to {list(data.shape)} during the run. Restart it.")
             self._open[number] = data
