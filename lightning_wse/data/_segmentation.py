@@ -161,11 +161,12 @@ class _Pairs(Samples):
         stored, mask = reader.stored(path, mask_path)
         if steps.image_size is None:
             cut = steps.window(mask.shape, rng)
-            image, labels = reader.pixels(stored[(..., *cut)], path), reader.labels(mask[cut], mask_path)
+            image, labels = reader.pixels(stored[(slice(None), *cut)], path), reader.labels(mask[cut], mask_path)
         else:
             whole = reader.pixels(stored, path), reader.labels(mask, mask_path)
+            image, labels = _warping.resized(*whole, steps.image_size)
             cut = steps.window(steps.image_size, rng)
-            image, labels = (each[(..., *cut)] for each in _warping.resized(*whole, steps.image_size))
+            image, labels = image[(slice(None), *cut)], labels[cut]
         image = (image - torch.from_numpy(steps.mean)) / torch.from_numpy(steps.std)
         if steps.elastic_deformation:
             image, labels = _warping.deformed(image, labels, steps.elastic_deformation, rng)

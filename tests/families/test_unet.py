@@ -77,7 +77,7 @@ def test_each_size_works_or_is_refused_without_padding(levels):
 
 KINDS = [
     ({"dropout_rate": 0.1}, (9, 12)),
-    ({"spatial_dims": 3}, (4, 6, 5)),
+    pytest.param({"spatial_dims": 3}, (4, 6, 5), marks=pytest.mark.slow),
     pytest.param({"norm_layer": "group", "num_groups": 2}, (8, 8), marks=pytest.mark.slow),
     pytest.param({"norm_layer": "instance", "padding": "valid"}, (20, 20), marks=pytest.mark.slow),
 ]
@@ -146,7 +146,8 @@ def test_bad_batches():
             tiny()(wrong)
 
 
-@pytest.mark.parametrize("dims", [2, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("dims", [2, 3])
 def test_a_file_plans_trains_and_validates(dims, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     model = {"spatial_dims": dims, "num_classes": 3, "encoder_filters": [4, 8], "norm_layer": "instance"}
