@@ -165,7 +165,7 @@ class T5Config:
 
     def without_effect(self) -> dict[str, str]:
         """For each key that was changed in vain, where that is so."""
-        idle = {}
+        idle: dict[str, str] = {}
         if not self.mup:
             idle |= dict.fromkeys(
                 ("embeddings_alpha", "output_logits_alpha", "scale_output_logits_by_d"), "without muP"
