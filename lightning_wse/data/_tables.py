@@ -18,15 +18,16 @@ _LONGEST_CELL = 2**22
 _HEADER_WITHIN = 20  # Lines. A title may stand above it.
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 _QUOTED = re.compile(r'"[^"]*(""[^"]*)*"')
+_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 _TRUTH = {"false": 0.0, "true": 1.0}
 
 
 class Row:
     """Whatever is wrong with a cell is a ValueError with the file and the row, counted as a spreadsheet does."""
 
-    def __init__(self, path: Path, number: int, cells: dict[str, str], has_decimal_comma: bool) -> None:
+    def __init__(self, path: Path, number: int, cells: dict[str, str], delimiter: str) -> None:
         self.path, self.cells = path, cells
-        self._number, self._has_decimal_comma = number, has_decimal_comma
+        self._number, self._delimiter = number, delimiter
 
     @property
     def where(self) -> str:
@@ -37,10 +38,12 @@ class Row:
 
     def number(self, column: str) -> float:
         text = self.cells[column].strip()
-        plain = text.replace(",", ".") if self._has_decimal_comma else text
+        # Semicolons come from a country with decimal commas. Between tabs, 1,234 could be either.
+        has_decimal_comma = self._delimiter == ";" or (self._delimiter == "\t" and not _THOUSANDS.fullmatch(text))
+        plain = text.replace(",", ".") if has_decimal_comma else text
         value = float(plain) if _NUMBER.fullmatch(plain) else _TRUTH.get(text.lower(), math.nan)
         if not math.isfinite(value):
-            raise self.error(f"{column} is {text!r:.80}. Write a plain number.")
+            raise self.error(f"{column} is {text!r:.80}. Write a plain number, such as -1234.5.")
         return value
 
     def integer(self, column: str, below: int) -> int:
@@ -109,7 +112,7 @@ class Table:
 
     def _row(self, number: int, cells: list[str]) -> Row:
         named = {name: cells[place].replace("\r\n", "\n") for name, place in self._places.items()}
-        return Row(self.path, number, named, self._format["delimiter"] == ";")
+        return Row(self.path, number, named, self._format["delimiter"])
 
     def _open(self) -> io.BufferedReader:
         try:

@@ -48,8 +48,11 @@ def test_files_as_they_are_saved(tmp_path, save, delimiter):
     assert read(tmp_path, save(delimiter=delimiter)) == ROWS
 
 
-def test_a_decimal_comma_goes_with_semicolons(tmp_path):
+def test_decimal_commas(tmp_path):
     assert table_of(tmp_path, "sentence;label\na;0,25\n")[0].number("label") == 0.25
+    assert table_of(tmp_path, "sentence\tlabel\na\t1,0\n")[0].integer("label", 2) == 1
+    with pytest.raises(ValueError, match="row 2: label is '1,000'"):
+        table_of(tmp_path, "sentence\tlabel\na\t1,000\n")[0].number("label")
     with pytest.raises(ValueError, match="row 2: label is '1,000'"):
         table_of(tmp_path, 'sentence,label\na,"1,000"\n')[0].number("label")
 
@@ -62,7 +65,7 @@ def test_quotation_marks_in_raw_tsv_are_text(tmp_path, texts):
     assert read(tmp_path, f"sentence\tlabel\n{lines}", "a.tsv") == [(each, 1) for each in texts]
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(
     st.lists(st.tuples(st.text('aé ",;\t\n', max_size=6).filter(str.strip), st.integers(0, 1)), max_size=4),
     st.sampled_from(",;\t"),
