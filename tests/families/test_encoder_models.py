@@ -17,6 +17,7 @@ from lightning_wse.callbacks._parts import split
 from lightning_wse.models._encoders._labels import entity_labels
 from lightning_wse.models._registry import IGNORED
 from lightning_wse.optim._groups import rate_factors
+from lightning_wse.trainer._entries import load_weights
 
 B, S, V = 4, 8, 40
 BODY = {"vocab_size": V, "hidden_size": 16, "num_hidden_layers": 2, "num_heads": 2, "filter_size": 24}
@@ -75,6 +76,7 @@ def scores(model, batch):
     return {tag: each.compute().item() for tag, each in model.eval_metrics().items() if each.update_count}
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("name", KEYS)
 def test_overfits(name):
     assert_overfits(lambda: build(name), batch_for(name))
@@ -181,6 +183,13 @@ def test_mup_scales_attention_logits_and_rates():
         is_hidden = weight.ndim == 2 and (".layers." in name or "pooler" in name)
         assert factors[weight] == ((1 / 2 if ".ffn.ffn.1." in name else 1 / 4) if is_hidden else 1), name
     assert not rate_factors(plain)
+
+
+def test_a_task_starts_from_a_pretraining_checkpoint():
+    pretrained, model, batch = build("bert").model, build("bert/classifier", initializer_range=0.1), batch_for("bert")
+    with pytest.warns(UserWarning, match=r"model.classifier.weight|bert_cls_head"):
+        load_weights(model, pretrained.state_dict(prefix="model."), "pretrained.ckpt", strict=False)
+    assert torch.equal(model.model.bert(batch), pretrained.bert_encoder(batch))
 
 
 def test_classifier_metrics():
@@ -298,6 +307,7 @@ def test_ranks_retrieve_among_all_contexts(tmp_path):
         ("bert", {"pad_token_id": V}, "pad_token_id is 40"),
         ("esm2", {"mask_token_id": None}, "token_dropout needs mask_token_id"),
         ("esm2", {"mask_padding_in_positional_embed": True}, "needs position_embedding_type='learned'"),
+        ("esm2", {"rope_frequency_factors": [1.0, 1.0]}, "each two of 2 channels"),
         ("bert/classifier", {"num_labels": 1}, "always 0"),
         ("bert/extractive_summarization", {"compute_eval_metrics": True}, "no metric"),
         ("dpr", {"q_encoder": BODY}, "or else encoder alone"),

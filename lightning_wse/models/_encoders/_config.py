@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from lightning_wse.models._blocks import BlockConfig
-from lightning_wse.models._checks import check_choice, given
+from lightning_wse.models._checks import check_choice, check_positive, given
 from lightning_wse.models._config import DecoderConfig
 from lightning_wse.models._feed_forward import NONLINEARITIES
 from lightning_wse.models._resolution import resolve
@@ -25,6 +25,7 @@ class EncoderConfig(BlockConfig):
         position_embedding_type: How positions are encoded, if at all.
         rotary_dim: Channels of each head that rotary positions turn. By default a quarter of the head.
         rope_theta: Base of the rotary frequencies.
+        rope_frequency_factors: One for each of them. Published ESM-2 models need these, since theirs are rounded.
         pos_scaling_factor: By how much rotary or ALiBi positions are stretched.
         pos_scaling_type: How rotary positions are stretched.
         pos_scaling_extra_args: The options of that type.
@@ -56,6 +57,7 @@ class EncoderConfig(BlockConfig):
     position_embedding_type: Literal["learned", "fixed", "rotary", "alibi", "relative"] | None = "learned"
     rotary_dim: int | None = None
     rope_theta: float = 10000.0
+    rope_frequency_factors: list[float] | None = None
     pos_scaling_factor: float = 1.0
     pos_scaling_type: str = "linear"
     pos_scaling_extra_args: dict[str, int | float | list[float] | None] | None = None
@@ -111,4 +113,12 @@ class EncoderConfig(BlockConfig):
                 raise ValueError(f"{name} is {token!r}; give an id from 0 to {self.vocab_size - 1}.")
         if self.mask_padding_in_positional_embed and self.position_embedding_type != "learned":
             raise ValueError("mask_padding_in_positional_embed needs position_embedding_type='learned'.")
+        if (factors := self.rope_frequency_factors) is not None:
+            if self.position_embedding_type != "rotary" or self.pos_scaling_type != "linear":
+                raise ValueError("rope_frequency_factors needs rotary positions with pos_scaling_type='linear'.")
+            if 2 * len(factors) != resolved.rotary_dim:
+                raise ValueError(
+                    f"rope_frequency_factors needs a number for each two of {resolved.rotary_dim} channels."
+                )
+            check_positive(**{f"rope_frequency_factors[{index}]": each for index, each in enumerate(factors)})
         return resolved

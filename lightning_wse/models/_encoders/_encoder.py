@@ -1,5 +1,6 @@
 """The body of BERT, RoBERTa, ESM-2 and DPR: embeddings, and blocks that attend in both directions."""
 
+import operator
 from collections import OrderedDict
 from collections.abc import Mapping
 
@@ -51,7 +52,7 @@ class Encoder(nn.Module):
                 logit_softcapping=config.attention_logit_softcapping,
             )
 
-        self.embedding_layer = _Embeddings(config, _position_helper(resolved, fill), fill)
+        self.embedding_layer = _Embeddings(config, _position_helper(config, resolved, fill), fill)
         self.embed_ln_f = nn.LayerNorm(width, epsilon) if config.embedding_layer_norm else nn.Identity()
         self.dropout_embd = nn.Dropout(resolved.embedding_dropout_rate or 0.0)
         last_norm = nn.LayerNorm(width, epsilon) if config.use_final_layer_norm else None
@@ -145,9 +146,12 @@ class _Embeddings(EmbeddingLayer):
         return (is_text.cumsum(1) if positions is None else positions + 1) * is_text + config.pad_token_id
 
 
-def _position_helper(config: DecoderConfig, fill: Initializer) -> nn.Module | None:
+def _position_helper(config: EncoderConfig, resolved: DecoderConfig, fill: Initializer) -> nn.Module | None:
     if config.position_embedding_type == "rotary":
-        return rope_of(config)
+        rope = rope_of(resolved)
+        if config.rope_frequency_factors is not None:
+            rope.frequencies = [*map(operator.mul, rope.frequencies, config.rope_frequency_factors)]
+        return rope
     if config.position_embedding_type == "alibi":
         trains, factor = config.alibi_trainable_slopes, config.pos_scaling_factor
         return AlibiPositionEmbeddingLayer(config.num_heads, alibi_trainable_slopes=trains, scaling_factor=factor)

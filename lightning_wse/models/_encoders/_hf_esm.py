@@ -1,19 +1,22 @@
 """ESM-2, to and from transformers' form."""
 
 import functools
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lightning_wse.models._checks import check_choice
-from lightning_wse.models._deferred import Weights, derived
+from lightning_wse.models._deferred import Weights, derived, held
 from lightning_wse.models._encoders import _hf_layout as common
 from lightning_wse.models._encoders._esm2 import Esm2ForPretraining, Esm2ForSequenceClassification
 from lightning_wse.models._encoders._hf_layout import MLM_DENSE, MLM_NORM, MLM_OUTPUT, POOLER, Layout, require, under
 from lightning_wse.models._exchange import Keys
 from lightning_wse.models._hf import _hub
 from lightning_wse.models._hf._family import QKV
+from lightning_wse.models._rotary import RotaryPositionEmbeddingHelper
 from lightning_wse.models._zoo_model import ZooModel
 
 _MODELS: dict[str, Callable[..., ZooModel]] = {
@@ -53,13 +56,19 @@ def read(config: Mapping[str, Any], name: str | None) -> tuple[str, Keys]:
     if rotates:
         head_size = theirs.hidden_size // theirs.num_attention_heads
         keys |= {"position_embedding_type": "rotary", "rotary_dim": head_size, "rope_theta": theirs.rope_theta}
+        # `read_origin` adds those that the weights' file has.
+        plain = [theirs.rope_theta ** (-channel / head_size) for channel in range(0, head_size, 2)]
+        factors = [*map(operator.truediv, config.get("inv_freq") or (), plain)]
+        if any(abs(each - 1) > 1e-6 for each in factors):
+            keys["rope_frequency_factors"] = factors
     if name == "esm2":
         return name, keys | {"disable_nsp": True, "share_embedding_weights": theirs.tie_word_embeddings}
     return name, keys | common.classifier_keys(theirs, theirs.hidden_dropout_prob)
 
 
 def write(name: str, keys: Mapping[str, Any]) -> dict[str, Any]:
-    ours, architecture = common.skeleton(_MODELS[name], keys).config, _CLASSES[name]
+    model, architecture = common.skeleton(_MODELS[name], keys), _CLASSES[name]
+    ours = model.config
     rotates = ours.position_embedding_type == "rotary"
     needed: Keys = {"disable_nsp": True} if name == "esm2" else {}
     needed |= {"norm_first": True, "use_final_layer_norm": True, "encoder_nonlinearity": "gelu"}
@@ -71,6 +80,9 @@ def write(name: str, keys: Mapping[str, Any]) -> dict[str, Any]:
     config = common.body_config(ours, architecture, **needed) | {
         "position_embedding_type": "rotary" if rotates else "absolute",
         "rope_theta": float(ours.rope_theta),
+        "inv_freq": next(
+            (each.frequencies for each in model.modules() if isinstance(each, RotaryPositionEmbeddingHelper)), None
+        ),
         "emb_layer_norm_before": ours.embedding_layer_norm,
         "token_dropout": ours.token_dropout,
         "mask_token_id": ours.mask_token_id,
@@ -92,8 +104,11 @@ def to_ours(weights: Weights, config: Mapping[str, Any], name: str) -> Weights:
 
 def to_theirs(weights: Weights, name: str, keys: Mapping[str, Any]) -> Weights:
     """Without the head that predicts contacts, which is never trained here."""
-    write(name, keys)
-    return _layout(name, keys).to_theirs(_paired(weights, keys, (-1, 2)))
+    frequencies = write(name, keys).get("inv_freq")
+    result = _layout(name, keys).to_theirs(_paired(weights, keys, (-1, 2)))
+    if frequencies:
+        result["esm.rotary_emb.inv_freq"] = held(torch.tensor(frequencies, dtype=torch.float32, device="cpu"))
+    return result
 
 
 def _layout(name: str, keys: Mapping[str, Any]) -> Layout:
