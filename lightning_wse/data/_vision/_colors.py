@@ -41,7 +41,8 @@ class ColorJitter(Sometimes):
         if rng.random() >= self.p:
             return image
         for name in rng.permutation([*_ENHANCERS, "hue"]):
-            amount = rng.uniform(*self._range(name))
+            low, high = self._range(name)
+            amount = rng.uniform(low, high)
             if name != "hue":
                 image = _ENHANCERS[name](image).enhance(amount)
             elif amount and image.mode == "RGB":

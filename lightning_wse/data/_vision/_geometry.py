@@ -151,7 +151,7 @@ def random_box(
 ) -> tuple[int, int, int, int] | None:
     """Left, top, right and bottom, of a share of the area and a width over height. None if ten draws do not fit."""
     for _ in range(10):
-        area, aspect = height * width * rng.uniform(*scale), math.exp(rng.uniform(*np.log(ratio)))
+        area, aspect = height * width * rng.uniform(scale[0], scale[1]), math.exp(rng.uniform(*np.log(ratio)))
         rows, columns = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
         if 0 < rows <= height and 0 < columns <= width:
             top, left = int(rng.integers(height - rows + 1)), int(rng.integers(width - columns + 1))

@@ -1,6 +1,7 @@
 """From an image to a sequence."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +14,7 @@ from lightning_wse.models._weights import linear, table
 
 def sides(name: str, size: int | Sequence[int]) -> tuple[int, int]:
     """Height and width."""
-    both = size if isinstance(size, list | tuple) else [size, size]
+    both: Any = size if isinstance(size, list | tuple) else [size, size]
     if len(both) != 2:
         raise ValueError(f"{name} must be a height and a width, not {size!r}.")
     for each in both:
