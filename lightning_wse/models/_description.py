@@ -80,7 +80,8 @@ def _model_in(module: nn.Module) -> ZooModel | Decoder | TransformersDecoder | N
     ours = (each for each in candidates if isinstance(each, ZooModel) and _family_keys.name_of(type(each)))
     found = next(ours, decoder_in(module))
     # The result of DPO is its policy.
-    return decoder_in(found.policy_model) if hasattr(found, "policy_model") else found
+    policy = getattr(found, "policy_model", None)
+    return found if policy is None else decoder_in(policy)
 
 
 def describe(module: nn.Module) -> Description | None:

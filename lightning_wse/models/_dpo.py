@@ -151,7 +151,7 @@ def _copy_of(policy: DecoderModel, section: Mapping[str, Any]) -> DecoderModel:
             return decoder_model(section, "policy_model")
         with torch.device("meta"):
             reference = decoder_model(section, "policy_model")
-    _allocate(reference.model)  # type: ignore[arg-type]
+    _allocate(reference)
     for own, original in zip(reference.parameters(), policy.parameters(), strict=True):
         if not (own.is_meta or original.is_meta):
             own.detach().copy_(original.detach())

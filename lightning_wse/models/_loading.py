@@ -150,10 +150,10 @@ def _check_fit(keys: Keys, decoder: Decoder, advice: str) -> None:
         raise ValueError(f"{error} {advice}") from None
 
 
-def _allocate(decoder: Decoder) -> None:
+def _allocate(model: nn.Module) -> None:
     """Registration places each in MemoryX, or sends it back to the meta device."""
     made: dict[nn.Parameter, nn.Parameter] = {}
-    for module in decoder.modules():
+    for module in model.modules():
         for name, old in list(module.named_parameters(recurse=False)):
             if old not in made:
                 made[old] = nn.Parameter(torch.empty_strided(old.shape, old.stride()), old.requires_grad)

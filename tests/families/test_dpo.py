@@ -253,6 +253,7 @@ def test_bad_data_is_reported_with_its_file(tmp_path):
         DpoHDF5DataProcessor(data_dir=write(tmp_path / "d", rows), batch_size=2, vocab_size=32).create_dataloader()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", shipped("dpo/params_zephyr_7b_dpo.yaml"))
 def test_the_shipped_file(shared, capsys, tmp_path, name):
     def shrink(model, loaders):

@@ -284,6 +284,7 @@ def test_bad_data_is_reported_with_its_file_and_row(tmp_path):
         read()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     shipped(
