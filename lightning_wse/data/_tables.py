@@ -19,6 +19,8 @@ _HEADER_WITHIN = 20  # Lines. A title may stand above it.
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 _QUOTED = re.compile(r'"[^"]*(""[^"]*)*"')
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+_STRING = re.compile(r"""'[^'\\\r\n]*'|"[^"\\\r\n]*\"""")
+_STRINGS = re.compile(rf"\[(?:{_STRING.pattern})(?:, (?:{_STRING.pattern}))*\]")
 _TRUTH = {"false": 0.0, "true": 1.0}
 
 
@@ -56,8 +58,10 @@ class Row:
     def items(self, column: str, kind: type) -> list[Any]:
         """A list as Python prints it."""
         text = self.cells[column]
+        # Strings without escapes, and numbers, need no syntax tree, which would take most of a worker's time.
+        if kind is str and _STRINGS.fullmatch(text):
+            return [each[1:-1] for each in _STRING.findall(text)]
         if kind is not str:
-            # Numbers are also JSON, whose parser is many times as fast.
             with contextlib.suppress(ValueError, RecursionError):
                 if isinstance(found := json.loads(text), list) and {*map(type, found)} <= {int, kind}:
                     return found

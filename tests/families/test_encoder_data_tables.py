@@ -1,12 +1,13 @@
 import csv
 import io
 import pickle
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lightning_wse.data._tables import Table
+from lightning_wse.data._tables import Row, Table
 
 ROWS = [('he said "no", twice', 1), ("café; crème", 0), ("plain", 1)]
 
@@ -106,6 +107,11 @@ def test_a_file_that_changes_is_refused(tmp_path):
     table.path.write_text(saved(ROWS[1:]))
     with pytest.raises(ValueError, match="changed during the run"):
         table[0]
+
+
+@given(st.lists(st.text("a#, []'\"\\é", max_size=3), max_size=4))
+def test_a_printed_list_of_tokens_comes_back(tokens):
+    assert Row(Path("a.csv"), 2, {"tokens": str(tokens)}, ",").items("tokens", str) == tokens
 
 
 def test_lists_are_parsed_and_never_run(tmp_path):

@@ -15,8 +15,8 @@ INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 
 
 def padded(values: ArrayLike, length: int, fill: int = 0, dtype: type = np.int64) -> np.ndarray:
-    given, row = np.asarray(values), np.full(length, fill, dtype)
-    row[: len(given)] = given
+    row: np.ndarray = np.full(length, fill, dtype)
+    row[: np.size(values)] = values
     return row
 
 

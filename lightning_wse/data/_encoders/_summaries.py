@@ -55,7 +55,8 @@ class BertSumCSVDataProcessor(TableProcessor):
         return _Documents(corpus, self._length, self._sentences, self._classes, self._vocab_size, pad or 0)
 
     def _example(self, model: Any) -> Any:
-        return example(self._length, **dict.fromkeys(("labels", "cls_indices", "cls_weights"), (self._sentences,)))
+        shape = (self._sentences,)
+        return example(self._length, labels=shape, cls_indices=shape, cls_weights=shape)
 
 
 @dataclass

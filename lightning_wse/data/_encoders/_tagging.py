@@ -87,8 +87,6 @@ class BertTokenClassifierDataProcessor(TableProcessor):
 
 
 class _Tagged(RowSamples):
-    checked_first = 2**22
-
     def __init__(
         self, corpus: Corpus, vocabulary: Vocabulary, labels: dict[str, int], length: int, padding: tuple[int, bool]
     ) -> None:
