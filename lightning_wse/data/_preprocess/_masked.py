@@ -25,7 +25,7 @@ class Masking:
             raise ValueError("dataset.training_objective: mlm needs a tokenizer with a mask token, as BERT's has.")
         if not self._share:
             raise ValueError("dataset.mlm_fraction: with 0 nothing would be learned.")
-        known = getattr(tokenizer.inner, "get_vocab", dict)()
+        known: dict[str, int] = getattr(tokenizer.inner, "get_vocab", dict)()
         excluded = [known[token] for token in dataset.excluded_tokens if token in known]
         excluded += getattr(tokenizer.inner, "all_special_ids", [])
         self._is_ordinary = ~np.isin(np.arange(tokenizer.size), excluded)

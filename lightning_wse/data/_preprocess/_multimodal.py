@@ -171,7 +171,7 @@ class _WithImages(Mode):
         if not counts.get("images"):
             return "No sample has an image. `image_key` names the field that holds it."
         starts = [key.removeprefix(_STARTS) for key in counts if key.startswith(_STARTS)]
-        found = f"They have {counts['images']:,} images of {self._patches} patches."
+        found = f"There are {counts['images']:,} images of {self._patches} patches."
         if len(starts) == 1 and self.dataset.max_num_img == 1:
             return f"{found} A `llava` model needs `image_start_idx: {starts[0]}` for them."
         return f"{found} Only `multimodal_simple` can place them: for `llava`, set dataset.image_start_idx."
@@ -227,7 +227,7 @@ class IllustratedDocuments(_WithImages):
         while start < tokens.shape[1] - 1:
             end = min(start + self.length, tokens.shape[1] - 1)
             inside = images[(start <= images) & (images < end)]
-            fitting = min(self.dataset.max_num_img, np.count_nonzero(inside + self._patches <= end))
+            fitting = min(self.dataset.max_num_img, int((inside + self._patches <= end).sum()))
             end = int(inside[fitting]) if fitting < len(inside) else end
             yield tokens[:, start : end + 1]
             start = end

@@ -18,7 +18,7 @@ from lightning_wse.data._preprocess._mode import BERT_VOCABULARY, TOO_SHORT, Exa
 from lightning_wse.data._preprocess._pretraining import document
 from lightning_wse.data._preprocess._tokenizer import Tokenizer
 
-_BLANK_LINE = r"\n\s*\n"
+_BLANK_LINE = r"\n[^\S\n]*\n"
 _SENTENCE_END = re.compile(rf"""[.!?]["')\]\u201d\u2019]*(?=\s)|[\u3002\uff01\uff1f]|(?={_BLANK_LINE})""")
 _LINE_END = re.compile(r"(?=\n)")
 _MASKED_COLUMNS = ("input_ids", "attention_mask", "labels", "masked_lm_positions", "masked_lm_weights")
@@ -51,7 +51,8 @@ class Sentences(Mode):
         if self._room < 2:
             raise ValueError(f"processing.max_seq_length: {self.length} holds only the special tokens. Raise it.")
         # The processors know special tokens by BERT's names, whatever the tokenizer calls them.
-        self._names, special = tokenizer.names(), {}
+        self._names = tokenizer.names()
+        special: dict[str, Any] = {}
         for role in ("cls", "sep", "pad", "unk", "mask"):
             special[role] = getattr(tokenizer.inner, f"{role}_token_id", None)
             if special[role] is None or [*special.values()].count(special[role]) > 1:
@@ -158,7 +159,7 @@ def _elsewhere(
     texts: Sequence[Text], own: int, span: tuple[int, int], size: int, at_sentence: bool, rng: np.random.Generator
 ) -> np.ndarray | None:
     """It starts with a sentence only if the true run does, which would otherwise give the answer away."""
-    text = texts[(own + rng.integers(1, len(texts))) % len(texts)] if len(texts) > 1 else texts[own]
+    text = texts[(own + int(rng.integers(1, len(texts)))) % len(texts)] if len(texts) > 1 else texts[own]
     starts = text.bounds[:-1] if at_sentence else np.arange(len(text.ids))
     if len(texts) == 1:
         starts = starts[(starts + size <= span[0]) | (starts >= span[1])]

@@ -279,6 +279,8 @@ def _sentences(path: Path, file: IO[bytes]) -> Iterator[Raw]:
     for number, line in enumerate(iter(lambda: stream.readline(MAX_RECORD + 1), ""), 1):
         if len(line) > MAX_RECORD:
             raise BadRecord(f"{path}, line {number}: {_TOO_LARGE}")
+        if number == 1 and not line.endswith("\n") and "\r" in line.strip():
+            raise BadRecord(f"{path}: its lines end with a lone carriage return. End them with LF or CRLF.")
         yield _checked(str(path), number, line, line.strip())
 
 
