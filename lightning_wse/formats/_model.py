@@ -46,8 +46,8 @@ def from_state(description: Description, state: Mapping[str, Any]) -> Model:
     weights = held_weights(policy_in(state))
     if description.family:
         own = _expected(description)
-        spellings = (weights, {name.removeprefix("model."): each for name, each in weights.items()})
-        spellings += ({f"model.{name}": each for name, each in weights.items()},)
+        spellings = [weights, {name.removeprefix("model."): each for name, each in weights.items()}]
+        spellings.append({f"model.{name}": each for name, each in weights.items()})
         return Model(description, max(spellings, key=lambda each: len(each.keys() & own.keys())))
     for prefix in ("model.",) if description.native else ("model.lm.", "lm."):
         weights = {name.removeprefix(prefix): each for name, each in weights.items()}

@@ -70,10 +70,14 @@ def read(config: Mapping[str, Any], name: str | None = None) -> tuple[str, Keys]
         advice = f"Choose from {', '.join(names)}." if names else "It has no choice of heads, so leave that out."
         raise ValueError(f"architecture: a {kind} model cannot become {name!r}. {advice}")
     exchange = exchange_for(model_type=kind)
-    return exchange and exchange.read(config, name)
+    return None if exchange is None else exchange.read(config, name)
 
 
 def load(pretrained: str, name: str | None = None, **overrides: Any) -> nn.Module:
+    return load_family(pretrained, name, overrides)
+
+
+def load_family(pretrained: str, name: str | None, overrides: Mapping[str, Any]) -> nn.Module:
     """Each weight is read straight into its place. Where parameters come out on the meta device, none is read."""
     origin = _hub.read_origin(str(pretrained))
     if (found := read(origin.config, name)) is None:

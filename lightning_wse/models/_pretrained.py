@@ -52,7 +52,7 @@ class _ByFamily(type):
 
     def __call__(cls, *args: Any, **keys: Any) -> Any:
         if cls is PretrainedModel and not args and (family := family_of(keys)):
-            return _exchange.load(keys["pretrained"], family[0], **keys.get("overrides") or {})
+            return _exchange.load_family(keys["pretrained"], family[0], keys.get("overrides") or {})
         return super().__call__(*args, **keys)
 
     @property

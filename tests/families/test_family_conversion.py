@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import lightning as L
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -144,6 +145,13 @@ def test_a_head_of_another_size_starts_fresh_and_loses_its_labels():
     assert json.loads(Path("out/preprocessor_config.json").read_text()) == {"image_mean": [0.5, 0.5, 0.5]}
 
 
+def test_bert_starts_both_encoders_of_a_retriever():
+    states = saved("BertModel")(IDS)[0][:, 0]
+    model = PretrainedModel(pretrained="hf", architecture="dpr").eval()
+    for embed in (model.embed_questions, model.embed_contexts):
+        torch.testing.assert_close(embed({"input_ids": IDS}), states)
+
+
 def test_nothing_is_read_on_the_meta_device():
     saved("BertForPreTraining")
     Path("hf/model.safetensors").unlink()
@@ -191,6 +199,11 @@ def test_a_checkpoint_of_model_zoo_is_read_by_its_params():
     assert torch.equal(outputs(type(original).from_pretrained("out")), outputs(original))
 
 
+def test_the_first_version_of_a_familys_description_still_exports():
+    run("checkpoint", "convert", str(Path(__file__).parents[1] / "formats/v1/described-family.mdl"), "out")
+    assert transformers.ViTForImageClassification.from_pretrained("out").config.id2label == {0: "cat", 1: "dog"}
+
+
 @pytest.mark.slow
 def test_a_starting_point_fills_a_model_and_tells_of_other_settings():
     saved("BertForSequenceClassification")
@@ -233,7 +246,8 @@ def task():
 def test_a_file_a_recipe_and_a_program_train_alike_and_export(task, capsys):
     run("config", "validate", task(callbacks=[{"ExportToHuggingFace": {"path": "out"}}]))
     run("fit", "params.yaml")
-    assert (trained := load_mdl("model_dir/checkpoint_4.mdl")["model"])["model.classifier.bias"].any()
+    trained = load_mdl("model_dir/checkpoint_4.mdl")["model"]
+    assert trained["model.classifier.bias"].any()
     run("validate", "params.yaml")
     run("checkpoint", "diff", "model_dir/checkpoint_4.mdl", "out")
     model = PretrainedModel(pretrained="out").eval()
@@ -270,6 +284,34 @@ def test_the_recipe_of_the_page_runs():
     Path("a.csv").write_text("text,label\na b,0\nc d,1\n")
     run("fit", "recipe.yaml", "--model.checkpoint.steps=4")
     assert load_mdl("model_dir/checkpoint_4.mdl")["model"]["model.classifier.bias"].any()
+
+
+@pytest.mark.slow
+def test_a_second_phase_keeps_the_trained_weights_and_plans(task, capsys):
+    whole = yaml.safe_load(Path(task()).read_text())
+    run("fit", "params.yaml", "-o", "whole")
+    first = yaml.safe_load(Path(task(loop={"max_steps": 2})).read_text())
+    Path("phases.yaml").write_text(yaml.safe_dump({"trainer": [first, whole]}))
+    assert len(printed(capsys, "plan", "phases.yaml", "--json")["phases"]) == 2
+    run("fit", "phases.yaml")
+    run("checkpoint", "diff", "whole/checkpoint_4.mdl", "model_dir/checkpoint_4.mdl")
+
+
+@pytest.mark.slow
+def test_a_model_with_running_statistics_is_described_and_resumes(capsys):
+    for number, image in enumerate(PIXELS[0].numpy()):
+        for folder, array in (("images", image), ("masks", image > 0)):
+            Path("cells", folder).mkdir(parents=True, exist_ok=True)
+            np.save(f"cells/{folder}/{number}.npy", array)
+    keys = {"encoder_filters": [2, 4], "norm_layer": "batch"}
+    init = {"model": {"name": "unet", **keys}, "optimizer": {"Adam": {}}, "seed": 1, "checkpoint": {"steps": 1}}
+    loader = {"data_processor": "SegmentationDataProcessor", "data_dir": "cells", "batch_size": 2}
+    Path("params.yaml").write_text(yaml.safe_dump({"trainer": {"init": init, "fit": {"train_dataloader": loader}}}))
+    for folder, steps in (("whole", "2"), ("parts", "1"), ("parts", "2")):
+        run("fit", "params.yaml", "-o", folder, "--max_steps", steps)
+    run("checkpoint", "diff", "whole/checkpoint_2.mdl", "parts/checkpoint_2.mdl")
+    count = sum(each.numel() for each in registry.get_model("unet")(**keys).parameters())
+    assert printed(capsys, "checkpoint", "info", "parts/checkpoint_2.mdl")["parameters"] == count
 
 
 @pytest.mark.slow
