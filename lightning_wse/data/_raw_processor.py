@@ -10,7 +10,7 @@ from lightning_wse.data._files import is_whole
 from lightning_wse.data._preprocess._config import Config, put
 from lightning_wse.data._preprocess._errors import needing_extra
 from lightning_wse.data._processor import GptHDF5MapDataProcessor
-from lightning_wse.data._settings import check_same
+from lightning_wse.data._settings import Folders, check_same
 
 
 class RawDatasetProcessor(GptHDF5MapDataProcessor):
@@ -31,7 +31,7 @@ class RawDatasetProcessor(GptHDF5MapDataProcessor):
     def __init__(
         self,
         *,
-        source: str | os.PathLike | list[str | os.PathLike] | None = None,
+        source: Folders | None = None,
         tokenizer: str | os.PathLike | None = None,
         read_hook: str | None = None,
         max_sequence_length: int | None = None,

@@ -8,6 +8,7 @@ PROCESSORS: dict[str, type] = {
     each.__name__: each for each in (GptHDF5DataProcessor, GptHDF5MapDataProcessor, RawDatasetProcessor)
 }
 
+# By path, as the models of these families are.
 OTHERS: dict[str, str] = {
     "BertCSVDataProcessor": "lightning_wse.data._encoders._pretraining:BertCSVDataProcessor",
     "BertCSVDynamicMaskDataProcessor": "lightning_wse.data._encoders._pretraining:BertCSVDynamicMaskDataProcessor",

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypedDict
 
 # The list comes first, or the parser of recipes would turn one into text.
+# The list comes first, or jsonargparse would turn it into one string.
 Folders = list[str | os.PathLike] | str | os.PathLike
 Subset = tuple[tuple[float, float], ...]
 _FRACTION = r"\s*((?:\d+\.?\d*|\.\d+)(?:[eE]-?\d+)?)\s*"

@@ -73,10 +73,6 @@ def read(config: Mapping[str, Any], name: str | None = None) -> tuple[str, Keys]
     return None if exchange is None else exchange.read(config, name)
 
 
-def load(pretrained: str, name: str | None = None, **overrides: Any) -> nn.Module:
-    return load_family(pretrained, name, overrides)
-
-
 def load_family(pretrained: str, name: str | None, overrides: Mapping[str, Any]) -> nn.Module:
     """Each weight is read straight into its place. Where parameters come out on the meta device, none is read."""
     origin = _hub.read_origin(str(pretrained))

@@ -23,6 +23,7 @@ DECODERS: dict[str, type] = {
     "mpt": MptModel,
 }
 
+# By path, since the families that hold a decoder import this module.
 OTHERS: dict[str, str] = {
     "bert": "lightning_wse.models._encoders._bert:BertForPretraining",
     "bert/classifier": "lightning_wse.models._encoders._heads:BertForSequenceClassification",

@@ -12,6 +12,11 @@ from harness import assert_same, train
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lightning_wse.cli import main
+from lightning_wse.models import PretrainedModel
+
+
+def imported(source, architecture=None, **overrides):
+    return PretrainedModel(pretrained=str(source), architecture=architecture, overrides=overrides or None)
 
 
 class Fitting(L.LightningModule):

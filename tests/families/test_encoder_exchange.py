@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 import transformers
+from family_checks import imported
 from safetensors.torch import save_file
 
 from lightning_wse import registry
@@ -77,7 +78,7 @@ def assert_alike(ours, theirs, batch, tolerance=1e-5):
 )
 def test_there_and_back(tmp_path, architecture, name, keys):
     theirs, batch = saved(tmp_path / "in", architecture, **keys), TEXT if "esm" in name else PAIRS
-    ours = _exchange.load(tmp_path / "in")
+    ours = imported(tmp_path / "in")
     assert type(ours) is registry.get_model(name)
     assert_alike(ours, theirs, batch)
     assert exported(tmp_path / "out", ours, name) == [architecture]
@@ -91,7 +92,7 @@ def test_rounded_rotary_frequencies_are_kept(tmp_path):
     theirs = saved(tmp_path / "in", "EsmForMaskedLM", **ESM2)
     theirs.esm.rotary_emb.inv_freq.copy_(theirs.esm.rotary_emb.inv_freq.bfloat16())
     theirs.save_pretrained(tmp_path / "in")
-    assert_alike(ours := _exchange.load(tmp_path / "in"), theirs, TEXT)
+    assert_alike(ours := imported(tmp_path / "in"), theirs, TEXT)
     exported(tmp_path / "out", ours, "esm2")
     assert torch.equal(their_logits(type(theirs).from_pretrained(tmp_path / "out"), TEXT), their_logits(theirs, TEXT))
 
@@ -99,7 +100,7 @@ def test_rounded_rotary_frequencies_are_kept(tmp_path):
 def test_pretraining_loss(tmp_path):
     theirs, labels = saved(tmp_path, "BertForPreTraining"), IDS.masked_fill(IDS < 7, -100)
     batch = PAIRS | {"labels": labels, "next_sentence_label": torch.tensor([0, 1, 1])}
-    ours = _exchange.load(tmp_path, mlm_loss_weight=3 / 4).eval()
+    ours = imported(tmp_path, mlm_loss_weight=3 / 4).eval()
     torch.testing.assert_close(ours(batch), theirs(**batch).loss)
 
 
@@ -115,13 +116,13 @@ def test_pretraining_loss(tmp_path):
 def test_classifier_losses(tmp_path, architecture, problem, count, labels):
     theirs = saved(tmp_path, architecture, num_labels=count, problem_type=problem)
     batch = TEXT | {"labels": torch.tensor(labels)}
-    torch.testing.assert_close(_exchange.load(tmp_path).eval()(batch), theirs(**batch).loss)
+    torch.testing.assert_close(imported(tmp_path).eval()(batch), theirs(**batch).loss)
 
 
 def test_question_answering_loss(tmp_path):
     theirs, labels = saved(tmp_path, "BertForQuestionAnswering"), torch.tensor([[1, 6], [2, 50], [-1, 2]])
     expected = theirs(**PAIRS, start_positions=labels[:, 0], end_positions=labels[:, 1]).loss
-    torch.testing.assert_close(_exchange.load(tmp_path).eval()(PAIRS | {"labels": labels}), expected)
+    torch.testing.assert_close(imported(tmp_path).eval()(PAIRS | {"labels": labels}), expected)
 
 
 @pytest.mark.parametrize("like_roberta", [False, True])
@@ -132,7 +133,7 @@ def test_a_model_without_segments_is_exported(tmp_path, like_roberta):
     [architecture] = exported(tmp_path / "out", ours, "bert")
     assert architecture == ("RobertaForMaskedLM" if like_roberta else "BertForMaskedLM")
     assert_alike(ours, getattr(transformers, architecture).from_pretrained(tmp_path / "out"), PAIRS)
-    assert _exchange.load(tmp_path / "out").config.disable_nsp
+    assert imported(tmp_path / "out").config.disable_nsp
 
 
 @pytest.mark.filterwarnings("ignore:.*start fresh")
@@ -140,10 +141,10 @@ def test_another_head_takes_only_the_body(tmp_path):
     theirs = saved(tmp_path, "BertForTokenClassification")
     expected = theirs.bert(**PAIRS).last_hidden_state
     for name in ("bert/classifier", "bert/question_answering", "bert/extractive_summarization"):
-        ours = _exchange.load(tmp_path, name).eval().model
+        ours = imported(tmp_path, name).eval().model
         torch.testing.assert_close(ours.bert(PAIRS), expected)
         assert not torch.equal(ours.classifier.weight, theirs.classifier.weight)
-    retriever = _exchange.load(tmp_path, "dpr").eval()
+    retriever = imported(tmp_path, "dpr").eval()
     torch.testing.assert_close(
         [retriever.embed_questions(PAIRS), retriever.embed_contexts(PAIRS)], [expected[:, 0]] * 2
     )
@@ -157,7 +158,7 @@ def test_a_bare_body_with_old_names(tmp_path):
         for name, each in theirs.state_dict().items()
     }
     save_file(old | {"embeddings.position_ids": torch.arange(12)}, tmp_path / "model.safetensors")
-    body = _exchange.load(tmp_path, "bert/classifier").eval().model.bert
+    body = imported(tmp_path, "bert/classifier").eval().model.bert
     torch.testing.assert_close(body.pooler(body(PAIRS)[:, 0]), theirs(**PAIRS).pooler_output)
 
 
@@ -168,9 +169,9 @@ def test_retriever_there_and_back(tmp_path):
         theirs = getattr(transformers, architecture).from_pretrained(tmp_path / "both")
         torch.testing.assert_close(theirs(**PAIRS).pooler_output, embeddings)
         theirs.save_pretrained(tmp_path / architecture)
-        one = _exchange.load(tmp_path / architecture).eval()
+        one = imported(tmp_path / architecture).eval()
         torch.testing.assert_close([one.embed_questions(PAIRS), one.embed_contexts(PAIRS)], [embeddings] * 2)
-    torch.testing.assert_close(_exchange.load(tmp_path / "both").state_dict(), ours.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(imported(tmp_path / "both").state_dict(), ours.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
@@ -216,7 +217,7 @@ def test_an_inexact_import_is_refused(tmp_path, architecture, edits, message):
     file = tmp_path / "config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | edits))
     with pytest.raises(ValueError, match=message):
-        _exchange.load(tmp_path)
+        imported(tmp_path)
 
 
 @pytest.mark.slow
@@ -229,7 +230,7 @@ def test_published_models(hub, name, architecture):
     tokenizer = transformers.AutoTokenizer.from_pretrained(hub(name))
     first = [f"The capital of France is {tokenizer.mask_token}.", "Weights stream from memory, one layer at a time."]
     batch = tokenizer(first, ["It lies on the Seine.", "Penguins cannot fly."], padding=True, return_tensors="pt")
-    assert_alike(_exchange.load(name), getattr(transformers, architecture).from_pretrained(name), batch, 1e-4)
+    assert_alike(imported(name), getattr(transformers, architecture).from_pretrained(name), batch, 1e-4)
 
 
 @pytest.mark.slow
@@ -237,4 +238,4 @@ def test_published_models(hub, name, architecture):
 def test_published_esm2(hub):
     tokenizer = transformers.AutoTokenizer.from_pretrained(name := hub("facebook/esm2_t6_8M_UR50D"))
     batch = tokenizer(["MKTAYIAKQR<mask>ISFVKSHFSRQ" * 20, "MKV"], padding=True, return_tensors="pt")
-    assert_alike(_exchange.load(name), transformers.EsmForMaskedLM.from_pretrained(name), batch, 1e-4)
+    assert_alike(imported(name), transformers.EsmForMaskedLM.from_pretrained(name), batch, 1e-4)

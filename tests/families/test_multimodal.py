@@ -6,7 +6,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from family_checks import assert_overfits, assert_restarts_exactly, assert_streams_exactly, check_shipped, shipped
+from family_checks import (
+    assert_overfits,
+    assert_restarts_exactly,
+    assert_streams_exactly,
+    check_shipped,
+    imported,
+    shipped,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
@@ -14,7 +21,7 @@ from PIL import Image
 from lightning_wse.callbacks._parts import split
 from lightning_wse.cli import main
 from lightning_wse.data import LlavaHDF5MapDataProcessor, MultimodalSimpleHDF5MapDataProcessor
-from lightning_wse.models import LlavaModel, MultimodalSimpleModel, _exchange
+from lightning_wse.models import LlavaModel, MultimodalSimpleModel
 from lightning_wse.models._multimodal import _hf_llava
 
 LENGTH = 12
@@ -90,7 +97,7 @@ def test_llava_comes_from_transformers_and_goes_back(keys):
     theirs, given = save_theirs(**keys), batch()
     given["key_padding_mask"][0, 8] = 1
     count = 4 + ("vision_feature_layer" in keys)
-    ours, expected = _exchange.load("theirs", image_start_idx=2).eval(), their_logits(theirs, given, 2, count)
+    ours, expected = imported("theirs", image_start_idx=2).eval(), their_logits(theirs, given, 2, count)
     torch.testing.assert_close(ours.logits(given), expected)
     for each in (given, batch()):  # With a hidden token in the text, and with padding only at the end.
         losses = F.cross_entropy(their_logits(theirs, each, 2, count).mT, each["labels"], reduction="none")

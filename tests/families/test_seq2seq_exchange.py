@@ -3,10 +3,10 @@ import json
 import pytest
 import torch
 import transformers
+from family_checks import imported
 from safetensors.torch import load_file, save_file
 from test_seq2seq_model import MUP, ORIGINAL, batch_of, logits_of, tiny
 
-from lightning_wse.models import _exchange
 from lightning_wse.models._deferred import held_weights
 from lightning_wse.models._seq2seq import _hf_t5
 
@@ -44,7 +44,7 @@ def saved(folder, own_head=False, **keys):
 )
 def test_an_import_gives_transformers_logits_and_loss(tmp_path, keys):
     expected = their_output(saved(tmp_path, **keys), batch := batch_of())
-    ours = _exchange.load(tmp_path).eval()
+    ours = imported(tmp_path).eval()
     torch.testing.assert_close(logits_of(ours, batch), expected.logits, atol=2e-5, rtol=0)
     torch.testing.assert_close(ours(batch), expected.loss)
 
@@ -66,7 +66,7 @@ def test_an_export_gives_our_logits_and_comes_back(tmp_path, keys):
     (tmp_path / "config.json").write_text(json.dumps(_hf_t5.write("t5", ours._keys())))
     theirs, report = transformers.AutoModelForSeq2SeqLM.from_pretrained(tmp_path, output_loading_info=True)
     assert not any(report.values())
-    for found in (their_output(theirs, batch).logits, logits_of(_exchange.load(tmp_path).eval(), batch)):
+    for found in (their_output(theirs, batch).logits, logits_of(imported(tmp_path).eval(), batch)):
         torch.testing.assert_close(found, logits_of(ours, batch), atol=2e-5, rtol=0)
 
 
@@ -96,7 +96,7 @@ def test_weights_that_do_not_fit_their_config_are_not_imported(tmp_path, changes
     weights = {name: each.clone() for name, each in load_file(tmp_path / "model.safetensors").items()} | changes
     save_file({name: each for name, each in weights.items() if each is not None}, tmp_path / "model.safetensors")
     with pytest.raises(ValueError, match=message):
-        _exchange.load(tmp_path)
+        imported(tmp_path)
 
 
 @pytest.mark.slow
@@ -109,6 +109,6 @@ def test_published_models_give_transformers_logits(hub, name):
     target = tokenizer(["<pad> Das Haus ist klein.", "<pad> The weights stay."], padding=True, return_tensors="pt")
     theirs = transformers.T5ForConditionalGeneration.from_pretrained(name)
     expected = theirs(**source, decoder_input_ids=target.input_ids).logits
-    found = _exchange.load(name).eval().logits(source.input_ids, target.input_ids, source.attention_mask)
+    found = imported(name).eval().logits(source.input_ids, target.input_ids, source.attention_mask)
     print(name, "differs by", (found - expected).abs().max().item())
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)

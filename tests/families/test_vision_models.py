@@ -5,11 +5,10 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from family_checks import assert_overfits, assert_streams_exactly, check_shipped, shipped
+from family_checks import assert_overfits, assert_streams_exactly, check_shipped, imported, shipped
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from lightning_wse.models import _exchange
 from lightning_wse.models._deferred import held_weights
 from lightning_wse.models._vision import _hf_vit
 from lightning_wse.models._vision._patches import PatchEmbedding
@@ -52,7 +51,7 @@ def scrambled(model):
 def test_an_import_has_transformers_loss_and_gradients(tmp_path, keys, saving):
     theirs = scrambled(transformers.ViTForImageClassification(transformers.ViTConfig(**THEIRS, **keys)))
     theirs.save_pretrained(tmp_path, **saving)
-    ours, expected = _exchange.load(tmp_path).eval(), theirs(IMAGES, labels=LABELS)
+    ours, expected = imported(tmp_path).eval(), theirs(IMAGES, labels=LABELS)
     torch.testing.assert_close(ours.logits(IMAGES), expected.logits)
     torch.testing.assert_close(loss := ours((IMAGES, LABELS)), expected.loss)
     (loss + expected.loss).backward()
@@ -70,7 +69,7 @@ def test_an_import_has_transformers_loss_and_gradients(tmp_path, keys, saving):
 def test_a_body_without_a_classifier_is_imported(tmp_path):
     theirs = scrambled(transformers.ViTModel(transformers.ViTConfig(**THEIRS)))
     theirs.save_pretrained(tmp_path)
-    ours = _exchange.load(tmp_path, num_classes=7).eval()
+    ours = imported(tmp_path, num_classes=7).eval()
     torch.testing.assert_close(ours.vit_model(IMAGES), theirs(IMAGES).last_hidden_state)
     assert ours.logits(IMAGES).shape == (4, 7)
 
@@ -117,7 +116,7 @@ def test_the_published_model_has_transformers_logits(hub):
     images = torch.rand(2, 3, 224, 224, generator=torch.Generator().manual_seed(0)) * 2 - 1
     with torch.no_grad():
         expected = transformers.ViTForImageClassification.from_pretrained(name)(images).logits
-        difference = (_exchange.load(name).eval().logits(images) - expected).abs().max()
+        difference = (imported(name).eval().logits(images) - expected).abs().max()
     print(f"largest difference {difference:.2e}")
     assert difference < 1e-4
 

@@ -14,7 +14,7 @@ from jsonargparse import ArgumentParser
 from lightning_wse import _summaries
 from lightning_wse.data import GptHDF5MapDataProcessor, HDF5DataModule
 from lightning_wse.models import LanguageModel
-from lightning_wse.models._registry import ALIASES, IGNORED, MODELS
+from lightning_wse.models._registry import ALIASES, DECODERS, IGNORED
 from lightning_wse.optim import AdamW, OptimizerFactory
 
 
@@ -23,7 +23,7 @@ def model_section(path):
     config = yaml.safe_load(path.read_text())
     trainer = config["trainer"][0]["trainer"] if isinstance(config["trainer"], list) else config["trainer"]
     keys = {ALIASES.get(key, key): value for key, value in trainer["init"]["model"].items() if key not in IGNORED}
-    return MODELS.get(keys.pop("name")), keys
+    return DECODERS.get(keys.pop("name")), keys
 
 
 def load(run, checkpoint, cls=None):
@@ -97,8 +97,8 @@ def test_final_validation(shared):
 def test_every_shipped_decoder_parses_and_has_its_parameter_count(shared):
     counts = json.loads((shared / "golden/parameter-counts.json").read_text())["parameters"]
     corpus = shared / "corpus/modelzoo-2.4"
-    paths = [path for name in MODELS for path in sorted(corpus.glob(f"{name}/*.yaml"))]
-    parsers = {cls: ArgumentParser(exit_on_error=False) for cls in set(MODELS.values())}
+    paths = [path for name in DECODERS for path in sorted(corpus.glob(f"{name}/*.yaml"))]
+    parsers = {cls: ArgumentParser(exit_on_error=False) for cls in set(DECODERS.values())}
     for cls, parser in parsers.items():
         parser.add_class_arguments(cls, "model")
     found = {}
