@@ -6,8 +6,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+from lightning_wse._checks import check_counts
 from lightning_wse.callbacks._machinery import Machinery
-from lightning_wse.plugin._options import check_counts
 
 
 class Checkpoint(Machinery):

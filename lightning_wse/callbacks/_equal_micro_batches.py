@@ -2,10 +2,10 @@
 
 import lightning.pytorch as pl
 
+from lightning_wse._checks import check_counts
 from lightning_wse.callbacks._flags import MICRO_BATCH_SIZE, ScopedTrainFlags
 from lightning_wse.callbacks._view import TrainerView
 from lightning_wse.data import ScheduledDataModule
-from lightning_wse.plugin._options import check_counts
 
 
 class EqualMicroBatches(ScopedTrainFlags):

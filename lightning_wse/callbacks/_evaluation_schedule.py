@@ -3,11 +3,11 @@
 import lightning.pytorch as pl
 from lightning.pytorch.utilities import rank_zero_warn
 
+from lightning_wse._checks import check_counts
 from lightning_wse.callbacks._harness import Harness
 from lightning_wse.callbacks._stepping import StepCallback, falls_on, is_last_step
 from lightning_wse.plugin._lightning.monitors import MONITORS
 from lightning_wse.plugin._lightning.steps import validating_when
-from lightning_wse.plugin._options import check_counts
 from lightning_wse.plugin._patching import swapped
 
 STEPS_PER_EVAL, _STEPS_PER_TASK_EVAL = 1000, 10_000

@@ -9,6 +9,7 @@ import torch
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch.nn import Module
 
+from lightning_wse._checks import check_choice
 from lightning_wse.callbacks._base import Callback
 from lightning_wse.callbacks._plain_view import PlainView
 from lightning_wse.callbacks._view import TrainerView
@@ -17,7 +18,6 @@ from lightning_wse.formats._hf_export import as_transformers
 from lightning_wse.formats._hf_folder import check_folder, check_room, size_of
 from lightning_wse.formats._hf_tokenizer import Companions
 from lightning_wse.formats._model import Model, from_state, plain
-from lightning_wse.models._checks import check_choice
 from lightning_wse.models._description import describe
 from lightning_wse.plugin._conversion import export
 from lightning_wse.plugin._sweeper import sweeping_behind

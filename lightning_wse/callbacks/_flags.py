@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from lightning_wse._checks import is_integer
 from lightning_wse.callbacks._base import Callback
 
 MICRO_BATCH_SIZE = "csx.performance.micro_batch_size"
@@ -78,13 +79,9 @@ def _flattened(flags: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
 
 def _is_micro_batch_size(size: Any) -> bool:
     if not isinstance(size, Mapping):
-        return size in (None, "auto", "explore") or _is_count(size)
+        return size in (None, "auto", "explore") or is_integer(size, 1)
     bounds = size.get("explore")
     if len(size) != 1 or not isinstance(bounds, Mapping) or not bounds.keys() <= {"min", "max"}:
         return False
     given = [bounds[key] for key in ("min", "max") if bounds.get(key) is not None]
-    return all(map(_is_count, given)) and given == sorted(given)
-
-
-def _is_count(value: Any) -> bool:
-    return isinstance(value, int) and not isinstance(value, bool) and value > 0
+    return all(is_integer(each, 1) for each in given) and given == sorted(given)

@@ -15,6 +15,7 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from torch.nn import Module
 
 from lightning_wse._atomic import atomic_write
+from lightning_wse._checks import check_counts
 from lightning_wse.callbacks._base import ValidationCallback
 from lightning_wse.callbacks._flags import Flags
 from lightning_wse.callbacks._plain_view import PlainView
@@ -25,7 +26,6 @@ from lightning_wse.evals import _ranks, _subject
 from lightning_wse.evals._runner import Runner
 from lightning_wse.evals._tokens import Tokens
 from lightning_wse.plugin._lightning.monitors import MONITORS, judging_only
-from lightning_wse.plugin._options import check_counts
 from lightning_wse.plugin._patching import swapped
 from lightning_wse.plugin._strategy import WSEStrategy
 

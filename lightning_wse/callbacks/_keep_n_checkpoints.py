@@ -6,9 +6,9 @@ import weakref
 from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch.callbacks import ModelCheckpoint
 
+from lightning_wse._checks import check_sizes
 from lightning_wse.callbacks._base import Callback
 from lightning_wse.callbacks._view import TrainerView
-from lightning_wse.models._checks import check_sizes
 
 # By trainer, so that a callback which moves on to another one leaves the first one's files alone.
 _written: "weakref.WeakKeyDictionary[TrainerView, list[str]]" = weakref.WeakKeyDictionary()

@@ -6,10 +6,10 @@ import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from lightning_wse._checks import check_choice
 from lightning_wse.callbacks._base import Callback
 from lightning_wse.callbacks._plain_view import PlainView
 from lightning_wse.callbacks._view import TrainerView
-from lightning_wse.models._checks import check_choice
 
 
 class LogOptimizerParamGroup(Callback):

@@ -2,8 +2,8 @@
 
 import logging
 
+from lightning_wse._checks import check_counts
 from lightning_wse.callbacks._machinery import Machinery
-from lightning_wse.plugin._options import check_counts
 
 
 class Logging(Machinery):

@@ -2,8 +2,8 @@
 
 import math
 
+from lightning_wse._checks import check_counts
 from lightning_wse.callbacks._machinery import Machinery
-from lightning_wse.plugin._options import check_counts
 
 
 class LoopCallback(Machinery):

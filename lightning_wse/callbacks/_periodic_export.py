@@ -7,6 +7,7 @@ from typing import Any
 from lightning.pytorch.utilities import rank_zero_warn
 from torch.nn import Module
 
+from lightning_wse._checks import check_counts
 from lightning_wse.callbacks._exporting import Dtype, Exporting, is_trial, model_of
 from lightning_wse.callbacks._plain_view import PlainView
 from lightning_wse.callbacks._stepping import falls_on
@@ -14,7 +15,6 @@ from lightning_wse.callbacks._view import TrainerView
 from lightning_wse.data import HDF5DataModule, RawDatasetProcessor, ScheduledDataModule
 from lightning_wse.formats._hf_export import as_transformers
 from lightning_wse.formats._hf_tokenizer import Companions, check_eos_ids
-from lightning_wse.plugin._options import check_counts
 
 
 class PeriodicExport(Exporting):

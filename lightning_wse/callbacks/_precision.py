@@ -5,9 +5,10 @@ from typing import Any, Literal
 
 import torch
 
+from lightning_wse._checks import check_choice, check_thresholds
 from lightning_wse.callbacks._machinery import Machinery
 from lightning_wse.callbacks._norms import clip_grad_norm, expect_clipping
-from lightning_wse.plugin._options import check_choice, check_positive, check_scaling
+from lightning_wse.plugin._wse_precision import check_scaling
 from lightning_wse.wafer._formats import FORMATS
 from lightning_wse.wafer._levels import Levels
 from lightning_wse.wafer._loss_scaler import LossScaler
@@ -72,7 +73,7 @@ class MixedPrecision(Precision):
     ) -> None:
         check_choice("fp16_type", fp16_type, FORMATS)
         check_scaling(loss_scaling_factor, steps_per_increase, initial_loss_scale, min_loss_scale, max_loss_scale)
-        check_positive(max_gradient_norm=max_gradient_norm, max_gradient_value=max_gradient_value)
+        check_thresholds(max_gradient_norm=max_gradient_norm, max_gradient_value=max_gradient_value)
         if max_gradient_norm is not None and max_gradient_value is not None:
             raise ValueError("max_gradient_norm and max_gradient_value are two ways to clip. Give one of them.")
         self.enabled = enabled

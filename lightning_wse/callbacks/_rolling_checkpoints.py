@@ -9,12 +9,12 @@ from typing import Any
 
 import lightning.pytorch as pl
 
+from lightning_wse._checks import check_counts, check_thresholds
 from lightning_wse._lock import holding
 from lightning_wse.callbacks._stepping import falls_on, is_last_step
 from lightning_wse.plugin._lightning import progress
 from lightning_wse.plugin._lightning.signals import SIGTERM_FILE
 from lightning_wse.plugin._lightning.steps import FindsLast
-from lightning_wse.plugin._options import check_counts, check_positive
 
 _NAME = re.compile(r"step-(\d+)(\.temporary)?\.ckpt")
 
@@ -43,7 +43,7 @@ class RollingCheckpoints(FindsLast):
         self, dirpath: str | os.PathLike, every_n_steps: int | None = None, save_interval: float = 600
     ) -> None:
         check_counts(1, every_n_steps=every_n_steps)
-        check_positive(save_interval=save_interval)
+        check_thresholds(save_interval=save_interval)
         if "://" in os.fspath(dirpath):
             raise ValueError(f"dirpath must be a local folder, and is {dirpath}. ModelCheckpoint writes remote files.")
         self._folder = Path(dirpath).expanduser().absolute()

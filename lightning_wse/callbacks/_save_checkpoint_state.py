@@ -4,12 +4,12 @@ import os
 import string
 from typing import Any
 
+from lightning_wse._checks import check_sizes
 from lightning_wse.callbacks import _checkpoint_entries as entries
 from lightning_wse.callbacks._base import Callback
 from lightning_wse.callbacks._plain_view import PlainView
 from lightning_wse.callbacks._view import TrainerView
 from lightning_wse.formats import load_mdl
-from lightning_wse.models._checks import check_sizes
 from lightning_wse.models._description import KEY as DESCRIPTION
 from lightning_wse.plugin._checkpoint_reader import LIGHTNING_VERSION
 

@@ -11,10 +11,10 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_wse._checks import check_counts, check_thresholds
 from lightning_wse.callbacks._norms import gradient_norm, streaming_engine
 from lightning_wse.callbacks._stepping import GradientCallback
 from lightning_wse.plugin._lightning import progress
-from lightning_wse.plugin._options import check_counts, check_positive
 
 VERSION = 1
 _LEAST_SPREAD = 1e-6
@@ -36,7 +36,7 @@ class SkipBadSteps(GradientCallback):
     def __init__(self, rolling_interval_length: int = 128, sigma_factor: float = 6.0) -> None:
         super().__init__()
         check_counts(2, rolling_interval_length=rolling_interval_length)
-        check_positive(sigma_factor=sigma_factor)
+        check_thresholds(sigma_factor=sigma_factor)
         self.rolling_interval_length = rolling_interval_length
         self.sigma_factor = sigma_factor
         self.skipped: list[int] = []

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_wse._checks import check_choice, check_counts
 from lightning_wse.callbacks._histograms import histogram_of, log_histogram, shows_histograms
 from lightning_wse.callbacks._norms import squares
 from lightning_wse.callbacks._stepping import GradientCallback, copy_of
 from lightning_wse.plugin._lightning import progress
-from lightning_wse.plugin._options import check_choice, check_counts
 from lightning_wse.streaming._compact import stored
 from lightning_wse.streaming._optimizer import is_array
 from lightning_wse.streaming._shards import is_split, whole

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from lightning_wse._checks import check_choice
 from lightning_wse.callbacks._base import Callback
 from lightning_wse.callbacks._view import TrainerView
 from lightning_wse.models._parts import indifferent
-from lightning_wse.plugin._options import check_choice
 from lightning_wse.sparsity._filters import Filter
 from lightning_wse.wafer._formats import COMPRESSIONS, Format, compress
 

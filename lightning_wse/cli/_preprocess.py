@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, get_type_hints
 
+from lightning_wse._checks import nearest
 from lightning_wse.data._preprocess import _config
 from lightning_wse.data._preprocess._errors import needing_extra
 from lightning_wse.recipe import _yaml
 from lightning_wse.recipe._errors import UsageError, placed
-from lightning_wse.recipe._messages import nearest
 
 SUMMARY = "Turn raw text into token files. `preprocess inspect` shows them."
 _HOOK_ARGUMENTS = "processing.read_hook_kwargs."

@@ -9,10 +9,11 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor
 from torch.utils.data import default_collate
 
+from lightning_wse._checks import check_at_least, check_switches
 from lightning_wse.data._identity import Outline
 from lightning_wse.data._loader import BatchLoader
 from lightning_wse.data._order import Draw, SampleOrder, bounds_of
-from lightning_wse.data._settings import check_at_least, check_same, check_switches
+from lightning_wse.data._settings import check_same
 
 
 class Samples:

@@ -10,11 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_wse._checks import check_at_least
 from lightning_wse.data._arrays import read_npz
 from lightning_wse.data._base import DataProcessor, Samples
 from lightning_wse.data._folders import digest, names_in, visible
 from lightning_wse.data._lists import resolved
-from lightning_wse.data._settings import Folders, check_at_least
+from lightning_wse.data._settings import Folders
 from lightning_wse.models._diffusion._config import VAE_DEFAULTS, DiTConfig
 
 _LAYOUT = "<data_dir>/<split>/<class>/*.npz"

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from PIL import Image
 
+from lightning_wse._checks import check_at_least, check_switches
 from lightning_wse.data._dataset import Mixture
 from lightning_wse.data._files import TokenFile, unreadable
 from lightning_wse.data._order import PADDING
 from lightning_wse.data._rows import Rows, RowSource, RowsProcessor, named, vocabulary_of
-from lightning_wse.data._settings import check_at_least, check_switches
 from lightning_wse.data._source import Source
 from lightning_wse.data._vision._images import read_image
 from lightning_wse.data._vision._transforms import Transforms

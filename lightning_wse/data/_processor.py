@@ -3,21 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+from lightning_wse._checks import check_counts, check_switches
 from lightning_wse.data._base import DataProcessor
 from lightning_wse.data._dataset import Mixture, TokenDataset
 from lightning_wse.data._files import TokenFile, check_alike, scan
 from lightning_wse.data._identity import Identity
 from lightning_wse.data._loader import BatchLoader
-from lightning_wse.data._settings import (
-    Folders,
-    MixturePart,
-    Transform,
-    check_at_least,
-    check_same,
-    check_switches,
-    sinks_of,
-    sources_of,
-)
+from lightning_wse.data._settings import Folders, MixturePart, Transform, check_same, sinks_of, sources_of
 from lightning_wse.data._source import Source
 from lightning_wse.models._config import DecoderConfig
 from lightning_wse.models._registry import DECODERS
@@ -87,8 +79,7 @@ class GptHDF5MapDataProcessor(DataProcessor):
             persistent_workers=persistent_workers,
         )
         check_switches(sort_files=sort_files, pad_last=pad_last, use_vsl=use_vsl)
-        optional = {"max_sequence_length": max_sequence_length, "num_samples": num_samples, "vocab_size": vocab_size}
-        check_at_least(1, **{name: value for name, value in optional.items() if value is not None})
+        check_counts(1, max_sequence_length=max_sequence_length, num_samples=num_samples, vocab_size=vocab_size)
         self._sinks = sinks_of(data_transforms or [], vocab_size)
         if self._sinks and use_vsl:
             raise ValueError("data_transforms would shift the documents that use_vsl marks. Leave one of the two out.")

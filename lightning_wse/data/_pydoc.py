@@ -6,10 +6,11 @@ from pathlib import Path
 import h5py
 import numpy as np
 
+from lightning_wse._checks import check_at_least
 from lightning_wse.data._data_module import HDF5DataModule
 from lightning_wse.data._files import FORMAT_VERSION, VERSION_ATTRIBUTE, write_samples
 from lightning_wse.data._processor import GptHDF5MapDataProcessor
-from lightning_wse.data._settings import check_at_least, check_same
+from lightning_wse.data._settings import check_same
 
 _PARAGRAPHS_IN_A_RUN = 10
 _VALIDATION_EVERY = 10

@@ -6,12 +6,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from lightning_wse._checks import check_at_least, check_switches
 from lightning_wse.data._base import DataProcessor, Samples, _Batches
 from lightning_wse.data._dataset import Mixture
 from lightning_wse.data._files import TokenFile, check_alike, scan
 from lightning_wse.data._identity import Identity
 from lightning_wse.data._loader import BatchLoader
-from lightning_wse.data._settings import Folders, MixturePart, check_at_least, check_switches, sources_of
+from lightning_wse.data._settings import Folders, MixturePart, sources_of
 from lightning_wse.data._source import Source
 
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from torch.utils.data import Sampler
 
+from lightning_wse._checks import check_at_least
 from lightning_wse._schema import Checked, filled
 from lightning_wse.data._order import SampleOrder, draws
-from lightning_wse.data._settings import check_at_least
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,11 +10,11 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.utils.data import RandomSampler
 
+from lightning_wse._checks import check_at_least
 from lightning_wse.data._data_module import ProcessorDataModule
 from lightning_wse.data._loader import BatchLoader
 from lightning_wse.data._rebatching import EvaluationLoader, TrainingLoader, obstacle
 from lightning_wse.data._schedule import BatchSchedule, Sizes
-from lightning_wse.data._settings import check_at_least
 from lightning_wse.models._shape import longest_sequence
 
 _FORWARDED = (

@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_wse._checks import check_at_least, check_switches
 from lightning_wse.data import _warping
 from lightning_wse.data._base import DataProcessor, Samples
 from lightning_wse.data._folders import digest, names_in
 from lightning_wse.data._lists import resolved
 from lightning_wse.data._masks import Reader
-from lightning_wse.data._settings import check_at_least, check_switches
 from lightning_wse.data._vision._images import SUFFIXES
 
 _LAYOUT = "<data_dir>/<split>/images/NAME.* with masks/NAME.* beside it"

@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypedDict
 
-# The list comes first, or the parser of recipes would turn one into text.
+from lightning_wse._checks import check_at_least, check_switches
+
 # The list comes first, or jsonargparse would turn it into one string.
 Folders = list[str | os.PathLike] | str | os.PathLike
 Subset = tuple[tuple[float, float], ...]
@@ -46,18 +47,6 @@ class Sinks(NamedTuple):
     num_sink_tokens: int = 1
     sink_token_start_pos: int = 0
     truncate_to_original_length: bool = False
-
-
-def check_at_least(least: int, **values: object) -> None:
-    for name, value in values.items():
-        if isinstance(value, bool) or not isinstance(value, int) or value < least:
-            raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}.")
-
-
-def check_switches(**values: object) -> None:
-    for name, value in values.items():
-        if not isinstance(value, bool):  # The text "false" would count as true.
-            raise ValueError(f"{name} must be true or false, not {value!r}.")
 
 
 def check_same(setting: str, name: str, own: int | None, wanted: int) -> None:

@@ -2,10 +2,11 @@
 
 import os
 
+from lightning_wse._checks import check_at_least
 from lightning_wse.data._dataset import ROWS
 from lightning_wse.data._files import PARAMS, TokenFile, read_params
 from lightning_wse.data._processor import GptHDF5MapDataProcessor
-from lightning_wse.data._settings import Folders, check_at_least
+from lightning_wse.data._settings import Folders
 
 
 class GptHDF5DataProcessor(GptHDF5MapDataProcessor):

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from lightning_wse.data._settings import check_at_least
+from lightning_wse._checks import check_at_least
 
 
 @dataclass

@@ -6,8 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lightning_wse._checks import check_choice, check_positive, check_rates, given
 from lightning_wse.models._blockwise import BlockMask
-from lightning_wse.models._checks import check_choice, check_positive, check_rates, divide, given
+from lightning_wse.models._checks import divide
 from lightning_wse.models._initializers import InitializerLike, parse_initializer
 from lightning_wse.models._masks import additive
 from lightning_wse.models._rotary import Rotation

@@ -1,50 +1,12 @@
-"""Checks on model arguments, each of which names the argument at fault."""
+"""Checks that only models need, each of which names the argument at fault."""
 
-import difflib
 import inspect
-import math
-from collections.abc import Callable, Collection, Mapping
-from numbers import Real
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
 
-
-def check_choice(name: str, value: object, choices: Collection[object]) -> None:
-    if any(value == choice for choice in choices):
-        return
-    nearest = difflib.get_close_matches(str(value), [str(choice) for choice in choices], n=1)
-    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-    raise ValueError(f"{name} is {value!r}; use one of {', '.join(map(repr, choices))}.{hint}")
-
-
-def check_sizes(**sizes: object) -> None:
-    for name, size in sizes.items():
-        if isinstance(size, bool) or not isinstance(size, int) or size < 1:
-            raise ValueError(f"{name} must be a positive integer, not {size!r}.")
-
-
-def given(**values: Any) -> dict[str, Any]:
-    """The arguments that are not None, for the checks here."""
-    return {name: value for name, value in values.items() if value is not None}
-
-
-def check_limit(name: str, value: int, limit: int) -> None:
-    if value > limit:
-        raise ValueError(f"{name} is {value}, and the limit is {limit}.")
-
-
-def check_positive(**values: object) -> None:
-    for name, value in values.items():
-        if not (isinstance(value, Real) and 0 < float(value) < math.inf):
-            raise ValueError(f"{name} must be positive, not {value!r}.")
-
-
-def check_rates(**rates: float) -> None:
-    for name, rate in rates.items():
-        if not 0 <= rate < 1:
-            raise ValueError(f"{name} must be at least 0 and below 1, not {rate!r}.")
+from lightning_wse._checks import check_choice, check_sizes
 
 
 def check_options(name: str, options: Mapping[str, object], taker: Callable[..., object]) -> None:

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torchmetrics import Metric
 
+from lightning_wse._checks import check_positive
 from lightning_wse._schema import filled
 from lightning_wse._summaries import summarize_scalar, wanted
-from lightning_wse.models._checks import check_positive
 from lightning_wse.models._loading import _allocate
 from lightning_wse.models._loss import ratio
 from lightning_wse.models._metrics import _Ratio

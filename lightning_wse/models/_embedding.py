@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from lightning_wse.models._checks import check_choice, check_indices, check_sizes
+from lightning_wse._checks import check_choice, check_sizes
+from lightning_wse.models._checks import check_indices
 from lightning_wse.models._initializers import InitializerLike, parse_initializer
 from lightning_wse.models._positions import FixedPositionEmbeddingLayer, LearnedPositionEmbeddingLayer
 from lightning_wse.models._weights import table

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_wse.models._checks import check_choice, check_rates, check_sizes
+from lightning_wse._checks import check_choice, check_rates, check_sizes
 from lightning_wse.models._initializers import InitializerLike, parse_initializer
 from lightning_wse.models._weights import linear
 

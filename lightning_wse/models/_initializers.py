@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_wse.models._checks import check_choice, check_positive
+from lightning_wse._checks import check_choice, check_positive
 
 Initializer = Callable[[Tensor], object]
 InitializerSpec = str | dict[str, Any]

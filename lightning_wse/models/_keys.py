@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from lightning_wse.models._checks import check_choice
+from lightning_wse._checks import nearest
 from lightning_wse.models._config import DecoderConfig, ParallelConfig
 from lightning_wse.models._decoder import Decoder
 from lightning_wse.models._deferred import Weights, held_weights
@@ -23,12 +23,9 @@ def given_config(keys: Mapping[str, Any]) -> DecoderConfig:
     kind = ParallelConfig if own.pop("parallel_blocks", False) else DecoderConfig
     known = [each.name for each in dataclasses.fields(kind) if each.init]
     for key in own:
-        try:
-            check_choice("key", key, known)
-        except ValueError as error:
-            hint = str(error).partition(" Did you mean")[2]
+        if key not in known:
             blocks = "parallel" if kind.parallel else "sequential"
-            raise ValueError(f"the {blocks} decoder has no key {key!r}.{hint and ' Did you mean' + hint}") from None
+            raise ValueError(f"the {blocks} decoder has no key {key!r}.{nearest(str(key), known)}")
     return kind(**own)
 
 

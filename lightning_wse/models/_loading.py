@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from lightning_wse._checks import check_choice
 from lightning_wse.models import _exchange, _family_keys
-from lightning_wse.models._checks import check_choice
 from lightning_wse.models._config import DecoderConfig
 from lightning_wse.models._decoder import Decoder
 from lightning_wse.models._deferred import check_shapes, held_weights

@@ -1,9 +1,10 @@
 """The settings of low-rank adapters."""
 
 import dataclasses
-import math
 from collections.abc import Mapping, Sequence
-from typing import Any, TypedDict
+from typing import TypedDict
+
+from lightning_wse._checks import is_number
 
 
 class LoraParams(TypedDict, total=False):
@@ -29,8 +30,8 @@ class LoraConfig:
         names = isinstance(targets, (list, tuple)) and all(isinstance(each, str) for each in targets)
         checks = {
             "r": (type(self.r) is int and self.r >= 0, "a whole number, 0 or more"),
-            "alpha": (_is_number(self.alpha) and self.alpha > 0, "a positive number"),
-            "dropout": (_is_number(self.dropout) and 0 <= self.dropout < 1, "at least 0 and below 1"),
+            "alpha": (is_number(self.alpha) and self.alpha > 0, "a positive number"),
+            "dropout": (is_number(self.dropout) and 0 <= self.dropout < 1, "at least 0 and below 1"),
             "fan_in_fan_out": (isinstance(self.fan_in_fan_out, bool), "true or false"),
             "merge_weights": (isinstance(self.merge_weights, bool), "true or false"),
             "target_modules": (targets is None or isinstance(targets, str) or names, "a list of class names"),
@@ -46,10 +47,6 @@ class LoraConfig:
     @property
     def targets(self) -> list[str]:
         return [self.target_modules] if isinstance(self.target_modules, str) else list(self.target_modules or ())
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, (int, float)) and not isinstance(value, bool) and math.isfinite(value)
 
 
 def lora_configs(lora_params: LoraParams | Sequence[LoraParams]) -> list[LoraConfig]:

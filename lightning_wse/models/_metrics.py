@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_wse.models._checks import check_positive
+from lightning_wse._checks import check_positive
 from lightning_wse.models._loss import ratio
 from lightning_wse.models._token_bytes import read_token_bytes
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_wse.models._checks import check_choice, check_limit, check_sizes
+from lightning_wse._checks import check_choice, check_limit, check_sizes
 from lightning_wse.models._experts import FusedExperts, SeparateExperts
 from lightning_wse.models._feed_forward import NONLINEARITIES
 from lightning_wse.models._initializers import InitializerLike, InitializerSpec, parse_initializer

@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from lightning_wse._checks import check_choice
 from lightning_wse._schema import _checked, unknown
-from lightning_wse.models._checks import check_choice
 from lightning_wse.models._config import DecoderConfig
 from lightning_wse.models._keys import Keys, given_config
 from lightning_wse.models._loading import load_pretrained

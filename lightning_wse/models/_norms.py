@@ -5,7 +5,7 @@ from functools import partial
 
 from torch import nn
 
-from lightning_wse.models._checks import check_choice
+from lightning_wse._checks import check_choice
 
 NORMS: dict[str, Callable[..., nn.Module]] = {
     "layernorm": nn.LayerNorm,

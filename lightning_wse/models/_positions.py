@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_wse.models._checks import check_positive, check_sizes
+from lightning_wse._checks import check_positive, check_sizes
 from lightning_wse.models._initializers import InitializerLike, parse_initializer
 from lightning_wse.models._weights import table
 

@@ -6,8 +6,9 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from lightning_wse.models import _checks as checks
+from lightning_wse._checks import check_choice, check_limit, check_positive, check_rates, check_sizes, given
 from lightning_wse.models._attention import ATTENTION_TYPES
+from lightning_wse.models._checks import check_options, divide
 from lightning_wse.models._config import DecoderConfig
 from lightning_wse.models._feed_forward import NONLINEARITIES
 from lightning_wse.models._moe import MoEConfig
@@ -49,7 +50,7 @@ def resolve(given: DecoderConfig) -> DecoderConfig:
     _check_combinations(config)
     _warn_of_idle_keys(config)
     width = "hidden_size" if config.attention_inner_dim is None else "attention_inner_dim"
-    head_size = checks.divide(width, getattr(config, width), "num_heads", config.num_heads)
+    head_size = divide(width, getattr(config, width), "num_heads", config.num_heads)
     config.extra_attention_params = {"num_kv_groups": _num_kv_groups(config)}
     if config.position_embedding_type == "rotary":
         config.rotary_dim = _rotary_dim(config.rotary_dim, config.hidden_size // config.num_heads, head_size)
@@ -59,7 +60,7 @@ def resolve(given: DecoderConfig) -> DecoderConfig:
         )
         config.loss_weight = 1.0
     if isinstance(config.moe, Mapping):
-        checks.check_options("moe", config.moe, MoEConfig)
+        check_options("moe", config.moe, MoEConfig)
         config.moe = MoEConfig(**config.moe)
     if config.moe is not None and config.moe.total_experts <= 1:
         config.moe = None
@@ -74,19 +75,19 @@ def _check_values(config: DecoderConfig) -> None:
     def values(names: str) -> dict[str, Any]:
         return {name: getattr(config, name) for name in names.split()}
 
-    checks.check_sizes(**values(_SIZES), **checks.given(**values(_OPTIONAL_SIZES)))
-    checks.check_limit("num_hidden_layers", config.num_hidden_layers, _MOST_LAYERS)
-    checks.check_rates(**values("dropout_rate embedding_dropout_rate attention_dropout_rate"))
-    checks.check_positive(**checks.given(**values(_FACTORS)))
+    check_sizes(**values(_SIZES), **given(**values(_OPTIONAL_SIZES)))
+    check_limit("num_hidden_layers", config.num_hidden_layers, _MOST_LAYERS)
+    check_rates(**values("dropout_rate embedding_dropout_rate attention_dropout_rate"))
+    check_positive(**given(**values(_FACTORS)))
     positions = ["learned", "rotary", "fixed", "relative", *([] if config.parallel else ["alibi"]), None]
-    checks.check_choice("position_embedding_type", config.position_embedding_type, positions)
-    checks.check_choice("norm_type", config.norm_type, NORMS)
-    checks.check_choice("nonlinearity", config.nonlinearity, NONLINEARITIES)
-    checks.check_choice("attention_type", config.attention_type, ATTENTION_TYPES)
-    checks.check_choice("attention_module", config.attention_module, ("aiayn_attention", "multiquery_attention"))
-    checks.check_choice("loss_scaling", config.loss_scaling, ("num_tokens", "batch_size"))
-    checks.check_choice("recompute_activations", config.recompute_activations, (True, False, None))
-    checks.check_choice("compile_blocks", config.compile_blocks, (True, False))
+    check_choice("position_embedding_type", config.position_embedding_type, positions)
+    check_choice("norm_type", config.norm_type, NORMS)
+    check_choice("nonlinearity", config.nonlinearity, NONLINEARITIES)
+    check_choice("attention_type", config.attention_type, ATTENTION_TYPES)
+    check_choice("attention_module", config.attention_module, ("aiayn_attention", "multiquery_attention"))
+    check_choice("loss_scaling", config.loss_scaling, ("num_tokens", "batch_size"))
+    check_choice("recompute_activations", config.recompute_activations, (True, False, None))
+    check_choice("compile_blocks", config.compile_blocks, (True, False))
     for name, harmless in _UNSUPPORTED.items():
         if (value := getattr(config, name)) is not None and value not in harmless:
             raise ValueError(f"{name} is {value!r}, but only its default is supported. Remove it.")
@@ -98,7 +99,7 @@ def _check_combinations(config: DecoderConfig) -> None:
     if config.mup and config.output_logits_scale is not None:
         raise ValueError("output_logits_scale cannot be used with mup_base_hidden_size. Use output_logits_alpha.")
     if config.attention_sink_tokens:
-        checks.check_sizes(attention_sink_tokens=config.attention_sink_tokens)
+        check_sizes(attention_sink_tokens=config.attention_sink_tokens)
         if config.attention_sliding_window_length is None:
             raise ValueError(
                 "attention_sink_tokens needs attention_sliding_window_length: without it no key is hidden."
@@ -140,12 +141,12 @@ def _warn_of_idle_keys(config: DecoderConfig) -> None:
 def _num_kv_groups(config: DecoderConfig) -> int:
     params = config.extra_attention_params or {}
     for key in params:
-        checks.check_choice("A key of extra_attention_params", key, ("num_kv_groups",))
+        check_choice("A key of extra_attention_params", key, ("num_kv_groups",))
     multiquery = config.attention_module == "multiquery_attention"
     groups = params.get("num_kv_groups", 1 if multiquery else config.num_heads)
     if not multiquery and groups != config.num_heads:
         raise ValueError("extra_attention_params.num_kv_groups needs attention_module='multiquery_attention'.")
-    checks.divide("num_heads", config.num_heads, "num_kv_groups", groups)
+    divide("num_heads", config.num_heads, "num_kv_groups", groups)
     return groups
 
 

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lightning_wse.models._checks import check_choice, check_options, check_positive, given
+from lightning_wse._checks import check_choice, check_positive, given
+from lightning_wse.models._checks import check_options
 
 
 class Rotation(NamedTuple):

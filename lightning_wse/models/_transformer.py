@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_wse._checks import check_rates, check_sizes
 from lightning_wse.models._attention import MultiheadAttention
 from lightning_wse.models._blockwise import BlockMask
-from lightning_wse.models._checks import check_rates, check_sizes
 from lightning_wse.models._feed_forward import FeedForwardNetwork
 from lightning_wse.models._norms import get_norm
 from lightning_wse.models._parts import LONG, is_observed, recomputed

@@ -5,8 +5,9 @@ import math
 import torch
 from torch import Tensor
 
+from lightning_wse._checks import check_choice
 from lightning_wse.optim._base import OwnUpdate, Params, scalar
-from lightning_wse.optim._checks import check_choice, check_pair
+from lightning_wse.optim._checks import check_pair
 from lightning_wse.streaming._footprint import factored_bytes, state_bytes
 from lightning_wse.streaming._optimizer import Group, by_parameter
 
@@ -46,10 +47,10 @@ class Adafactor(OwnUpdate):
         check_pair("eps", eps)
         if not decay_rate <= 0:
             raise ValueError(f"decay_rate is an exponent and must be at most 0, not {decay_rate!r}.")
-        check_choice("clip_threshold", clip_threshold, 1.0)
-        check_choice("beta1", beta1, None)
-        check_choice("relative_step", relative_step, False)
-        check_choice("warmup_init", warmup_init, False)
+        check_choice("clip_threshold", clip_threshold, [1.0])
+        check_choice("beta1", beta1, [None])
+        check_choice("relative_step", relative_step, [False])
+        check_choice("warmup_init", warmup_init, [False])
         super().__init__(
             params, lr, weight_decay, eps=tuple(eps), decay_rate=decay_rate, scale_parameter=scale_parameter
         )

@@ -1,4 +1,4 @@
-"""Checks of constructors' arguments."""
+"""Checks that only optimizers and schedulers need. Their numbers may be tensors."""
 
 import math
 import numbers
@@ -24,11 +24,6 @@ def check_pair(name: str, values: Any, below: float = math.inf) -> None:
         raise ValueError(f"{name} must be two numbers, not {values!r}.")
     for index, value in enumerate(values):
         check_number(f"{name}[{index}]", value, below=below)
-
-
-def check_choice(name: str, value: Any, *choices: Any) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}.")
 
 
 def as_names(name: str, value: Any) -> list[str]:

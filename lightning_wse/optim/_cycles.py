@@ -6,7 +6,7 @@ from typing import Literal
 
 from torch.optim import Optimizer
 
-from lightning_wse.optim._checks import check_choice
+from lightning_wse._checks import check_choice
 from lightning_wse.optim._decays import FromInitial, cosine
 from lightning_wse.optim._scheduler import Scheduler, Tags
 
@@ -47,7 +47,7 @@ class WarmRestarts(FromInitial):
         """
         self._check(eta_min=eta_min)
         self._check(T_0=T_0, positive=True)
-        check_choice(self._named("T_mult"), T_mult, 1)
+        check_choice(self._named("T_mult"), T_mult, [1])
         self.T_0, self.eta_min = T_0, eta_min
         super().__init__(optimizer, initial_learning_rate, param_group_tags)
 
@@ -79,8 +79,8 @@ class Cyclic(Scheduler):
         down = step_size_up if step_size_down is None else step_size_down
         self._check(base_lr=base_lr, max_lr=max_lr, step_size_down=down, gamma=gamma)
         self._check(step_size_up=step_size_up, positive=True)
-        check_choice(self._named("mode"), mode, "triangular", "triangular2", "exp_range")
-        check_choice(self._named("scale_mode"), scale_mode, "cycle", "iterations")
+        check_choice(self._named("mode"), mode, ["triangular", "triangular2", "exp_range"])
+        check_choice(self._named("scale_mode"), scale_mode, ["cycle", "iterations"])
         for name, given in (("gamma", gamma != 1), ("scale_mode", scale_mode != "cycle")):
             if given and mode != "exp_range":
                 warnings.warn(f"{self._named(name)} has no effect with the mode {mode!r}.", stacklevel=2)
@@ -122,7 +122,7 @@ class OneCycle(FromInitial):
         """
         self._check(initial_learning_rate=initial_learning_rate, max_lr=max_lr, pct_start=pct_start)
         self._check(total_steps=total_steps, final_div_factor=final_div_factor, positive=True)
-        check_choice(self._named("anneal_strategy"), anneal_strategy, "cos", "linear")
+        check_choice(self._named("anneal_strategy"), anneal_strategy, ["cos", "linear"])
         if pct_start > (most := 0.5 if three_phase else 1):
             raise ValueError(f"{self._named('pct_start')} must be at most {most}, not {pct_start}.")
         rise = pct_start * total_steps - 1

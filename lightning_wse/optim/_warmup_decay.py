@@ -7,7 +7,8 @@ from typing import Literal, get_args
 
 from torch.optim import Optimizer
 
-from lightning_wse.optim._checks import check_choice, check_number
+from lightning_wse._checks import check_choice
+from lightning_wse.optim._checks import check_number
 from lightning_wse.optim._scheduler import LRScheduler, Tags
 
 Shape = Literal["constant", "cosine", "linear", "inv", "inv_sqrt"]
@@ -35,7 +36,7 @@ class Curve:
     ) -> None:
         check_number("learning_rate", learning_rate)
         check_number("min_lr_ratio", min_lr_ratio)
-        check_choice("lr_schedule", lr_schedule, *get_args(Shape))
+        check_choice("lr_schedule", lr_schedule, get_args(Shape))
         if num_train_steps < 1 or num_train_steps % 1:
             raise ValueError(f"num_train_steps must be a whole number of at least 1, not {num_train_steps!r}.")
         if min_lr_ratio > 1:

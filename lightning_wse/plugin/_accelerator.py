@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch.accelerators import Accelerator, AcceleratorRegistry, CPUAccelerator, CUDAAccelerator
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from lightning_wse.plugin._options import check_choice, check_counts
+from lightning_wse._checks import check_choice, check_counts
 from lightning_wse.wafer._systems import SYSTEMS
 
 SystemName = Literal["CS-2", "CS-3"]

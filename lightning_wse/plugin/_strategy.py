@@ -17,10 +17,10 @@ from lightning.pytorch.utilities.types import STEP_OUTPUT
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_wse._checks import check_choice
 from lightning_wse.plugin._accelerator import report_through
 from lightning_wse.plugin._checkpoints import Checkpoints
 from lightning_wse.plugin._lightning import EmptyInit
-from lightning_wse.plugin._options import check_choice
 from lightning_wse.plugin._precision import precision_for
 from lightning_wse.plugin._resume import ExactResume
 from lightning_wse.plugin._summary import summarize

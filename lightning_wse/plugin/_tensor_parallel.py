@@ -14,11 +14,11 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_wse._checks import check_counts
 from lightning_wse.models._tensor_plan import tensor_plan
 from lightning_wse.plugin._checkpoint_fit import check_fit
 from lightning_wse.plugin._checkpoint_io import checkpoint_io_for
 from lightning_wse.plugin._lightning.phases import random_states, restore_random_states
-from lightning_wse.plugin._options import check_counts
 from lightning_wse.plugin._patching import swapped
 from lightning_wse.streaming._optimizer import parameters_of
 from lightning_wse.streaming._shards import is_split, local, split_like, whole

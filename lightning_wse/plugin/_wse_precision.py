@@ -8,7 +8,7 @@ import lightning.pytorch as pl
 from lightning.pytorch.plugins import MixedPrecision
 from torch import Tensor
 
-from lightning_wse.plugin._options import check_choice, check_scaling
+from lightning_wse._checks import check_choice, check_counts, check_thresholds
 from lightning_wse.wafer._formats import FORMATS
 from lightning_wse.wafer._levels import Levels
 from lightning_wse.wafer._loss_scaler import LossScaler
@@ -92,3 +92,9 @@ class WSEPrecision(MixedPrecision):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if state_dict:  # The run that saved it may not have scaled its loss.
             super().load_state_dict(state_dict)
+
+
+def check_scaling(factor: object, steps_per_increase: int, initial: object, least: object, most: object) -> None:
+    check_counts(1, steps_per_increase=steps_per_increase)
+    check_thresholds(loss_scaling_factor=None if factor == "dynamic" else factor)
+    check_thresholds(initial_loss_scale=initial, min_loss_scale=least, max_loss_scale=most)

@@ -17,6 +17,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.optim import Optimizer
 
 from lightning_wse import WSEStrategy
+from lightning_wse._checks import nearest
 from lightning_wse.callbacks import Callback
 from lightning_wse.models import LanguageModel
 from lightning_wse.models._description import Description, describe
@@ -25,7 +26,6 @@ from lightning_wse.plugin._lightning import phases as loops
 from lightning_wse.recipe._builder import quietly
 from lightning_wse.recipe._errors import UsageError, under_key
 from lightning_wse.recipe._hollow import Hollowing, is_about_meta
-from lightning_wse.recipe._messages import nearest
 from lightning_wse.recipe._phase import Phase
 
 LOADERS = {"fit": "train", "validate": "val", "test": "test", "predict": "predict"}

@@ -1,8 +1,9 @@
 """Shortens jsonargparse's errors, which list a failure for every type that an option could have had."""
 
-import difflib
 import re
 from collections.abc import Iterable
+
+from lightning_wse._checks import nearest
 
 _KEY = re.compile(r'Parser key "(.+?)":\s*(.*)')
 # The parser of a nested class has already condensed its part.
@@ -18,11 +19,6 @@ _UNKNOWN = (
     re.compile(r"Option '(.+)' is not accepted"),
     re.compile(r"unrecognized arguments: --([^=\s]+).*", re.DOTALL),
 )
-
-
-def nearest(name: str, valid: Iterable[str]) -> str:
-    """A sentence to append, or nothing if no name is near."""
-    return "".join(f" Did you mean {each!r}?" for each in difflib.get_close_matches(name, list(valid), 1))
 
 
 def explain_unknown(message: str, keys: Iterable[str]) -> str:

@@ -9,9 +9,9 @@ from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_only
 
+from lightning_wse._checks import nearest
 from lightning_wse.recipe._builder import TRAINER_COMMANDS, Builder
 from lightning_wse.recipe._errors import UsageError, placed
-from lightning_wse.recipe._messages import nearest
 
 CARRIED = ("model", "optimizer", "schedulers", "grad_scaler", "dataloader", "global_step")
 _CARRIED_BY_DEFAULT = ("model", "optimizer", "grad_scaler", "dataloader")

@@ -7,12 +7,12 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from lightning_wse._checks import nearest
 from lightning_wse.recipe import _modelzoo, _train_form, _yaml
 from lightning_wse.recipe._arguments import recipes_and_options, take
 from lightning_wse.recipe._builder import TRAINER_COMMANDS, Builder
 from lightning_wse.recipe._errors import UsageError, placed
 from lightning_wse.recipe._limits import MAX_PHASES
-from lightning_wse.recipe._messages import nearest
 from lightning_wse.recipe._parser import Layer
 from lightning_wse.recipe._phase import (
     OWN_KEYS,

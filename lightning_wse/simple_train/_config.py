@@ -8,12 +8,12 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
+from lightning_wse._checks import check_counts
 from lightning_wse._schema import Checked, under
 from lightning_wse.data._schedule import BatchSchedule, ScheduleStep
 from lightning_wse.formats._hf_tokenizer import check_eos_ids
 from lightning_wse.optim._checks import check_number
 from lightning_wse.optim._warmup_decay import Curve, Shape
-from lightning_wse.plugin._options import check_counts
 from lightning_wse.simple_train._environment import checked_variables
 from lightning_wse.simple_train._fit import fit
 from lightning_wse.simple_train._monitoring import ProfilerConfig, WatchConfig

@@ -3,9 +3,9 @@
 import dataclasses
 from typing import Any
 
+from lightning_wse._checks import check_counts
 from lightning_wse._schema import Checked
 from lightning_wse.callbacks._watch import Target
-from lightning_wse.plugin._options import check_counts
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

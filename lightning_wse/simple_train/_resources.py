@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Any, Literal
 
+from lightning_wse._checks import check_counts
 from lightning_wse._schema import Checked, filled
-from lightning_wse.plugin._options import check_counts
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,8 +5,8 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+from lightning_wse._checks import check_thresholds
 from lightning_wse.callbacks._evaluation_schedule import STEPS_PER_EVAL
-from lightning_wse.plugin._options import check_positive
 from lightning_wse.simple_train._environment import checked_variables
 from lightning_wse.simple_train._monitoring import WatchConfig
 
@@ -26,7 +26,7 @@ def sections(
     config: "SimpleTrainConfig", folder: str, tokenizer: str | None, save_interval: float, given: Mapping[str, Any]
 ) -> Section:
     """``given`` is the user's own arguments of the Trainer, to which those in the result are to be added."""
-    check_positive(save_interval=save_interval)
+    check_thresholds(save_interval=save_interval)
     if "://" in folder:
         raise ValueError(f"the run's folder must be local, and is {folder}.")
     decided = _decided(config)

@@ -8,9 +8,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from lightning_wse._checks import check_choice, is_integer
 from lightning_wse.sparsity import _selection
 from lightning_wse.sparsity._filters import Filter, GivenFilter
-from lightning_wse.sparsity._schedules import GivenValue, Schedule, Updates, is_number
+from lightning_wse.sparsity._schedules import GivenValue, Schedule, Updates
 
 InitMethod = Literal["random", "topk", "from_zeros", "checkerboard"] | Callable[[Tensor, float], Tensor]
 Kernel = Literal["auto", "sparse", "dense"]
@@ -19,9 +20,8 @@ _INIT_METHODS = ("random", "topk", "from_zeros", "checkerboard")
 
 
 def _choice(name: str, value: object, choices: tuple[str, ...]) -> str:
-    if str(value).lower() not in choices:
-        raise ValueError(f"{name}={value!r:.80} is not a valid choice. Use one of {', '.join(map(repr, choices))}.")
-    return str(value).lower()
+    check_choice(name, lowered := str(value).lower(), choices)
+    return lowered
 
 
 class SparsityAlgorithm:
@@ -165,7 +165,7 @@ class RigL(SET):
         if balance_in_groups is not None and balance_out_groups is not None:
             raise ValueError("Give one of balance_in_groups and balance_out_groups.")
         self._axis, groups = (0, balance_out_groups) if balance_in_groups is None else (-1, balance_in_groups)
-        if groups is not None and not (is_number(groups) and isinstance(groups, int) and groups > 0):
+        if groups is not None and not is_integer(groups, 1):
             raise ValueError(f"The number of balanced groups must be a positive integer, not {groups!r:.80}.")
         self._groups = groups or 1
 

@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from lightning_wse._checks import is_integer, is_number
+
 GivenValue = float | list[float] | dict[str, Any]
 
 _KINDS: dict[str, Callable[..., float]] = {
@@ -17,14 +19,6 @@ _KINDS: dict[str, Callable[..., float]] = {
         minimum + (init - minimum) * (1 + math.cos(math.pi * t / half_period)) / 2
     ),
 }
-
-
-def is_number(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
-
-
-def _is_step(value: object, least: int = 0) -> bool:
-    return isinstance(value, int) and not isinstance(value, bool) and value >= least
 
 
 class Schedule:
@@ -74,8 +68,8 @@ class Updates:
             raise ValueError(f"update takes either freq, start and stop, or steps, and is {given!r:.80}.")
         freq, start, stop = given.get("freq", 1), given.get("start") or 0, given.get("stop")
         steps = given.get("steps", [0])
-        valid = _is_step(freq, 1) and _is_step(start) and (stop is None or _is_step(stop, start + 1))
-        if not (valid and isinstance(steps, list | tuple) and steps and all(map(_is_step, steps))):
+        valid = is_integer(freq, 1) and is_integer(start) and (stop is None or is_integer(stop, start + 1))
+        if not (valid and isinstance(steps, list | tuple) and steps and all(map(is_integer, steps))):
             raise ValueError(
                 f"update needs whole steps, a freq of at least 1 and a stop after its start: {given!r:.80}."
             )

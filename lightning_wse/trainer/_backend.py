@@ -12,8 +12,8 @@ from typing import Any, Literal
 import lightning.pytorch as pl
 import torch
 
+from lightning_wse._checks import check_choice, check_counts
 from lightning_wse.plugin._accelerator import WSEAccelerator
-from lightning_wse.plugin._options import check_choice, check_counts
 from lightning_wse.plugin._strategy import WSEStrategy
 
 # What the Model Zoo loop does itself, or has no use for.

@@ -177,7 +177,7 @@ def test_a_users_own_scheduler_runs_in_a_plain_trainer_beside_a_twin():
         (lambda o: optim.StepLR(o, 1, 0, 0.5), "StepLR: step_size must be above 0"),
         (lambda o: optim.PiecewiseConstantWD(o, [1], [2]), "PiecewiseConstantWD: vals needs 2 entries"),
         (lambda o: optim.PiecewiseConstantLR(o, [1, 2, 3], [5, 2]), "milestones must be step counts in rising order"),
-        (lambda o: optim.CyclicLR(o, 0, 1, mode="square"), "mode must be 'triangular' or"),
+        (lambda o: optim.CyclicLR(o, 0, 1, mode="square"), "mode is 'square'; use one of 'triangular'"),
         (lambda o: optim.OneCycleLR(o, 0, 1, pct_start=30), "pct_start must be at most 1"),
         (lambda o: optim.SequentialLR(o, []), "at least one scheduler"),
         (lambda o: optim.SequentialLR(o, [halving, ramp]), r"schedulers\[0\], a MultiplicativeLR, has no total_iters"),

@@ -29,7 +29,8 @@ def test_a_subclass_works():
 
 
 @pytest.mark.parametrize(
-    ("options", "message"), [({"system": "CS-9"}, "system='CS-9'.*'CS-2', 'CS-3'"), ({"device": "tpu"}, "device='tpu'")]
+    ("options", "message"),
+    [({"system": "CS-9"}, "system is 'CS-9'.*'CS-2', 'CS-3'"), ({"device": "tpu"}, "device is 'tpu'")],
 )
 def test_a_bad_option_is_named(options, message):
     with pytest.raises(ValueError, match=message):

@@ -98,8 +98,8 @@ def test_a_run_starts_with_a_summary(path, lines, caplog):
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"memoryx": "nvme"}, ValueError, "memoryx='nvme'.*'auto', 'host', 'disk'"),
-        ({"transfer": True}, ValueError, "transfer=True.*'auto', 'copy'"),
+        ({"memoryx": "nvme"}, ValueError, "memoryx is 'nvme'.*'auto', 'host', 'disk'"),
+        ({"transfer": True}, ValueError, "transfer is True.*'auto', 'copy'"),
         ({"device_budget": "2 gigs"}, ValueError, "device_budget='2 gigs'.*'2GiB'"),
         ({"memory_x": "disk"}, TypeError, "memory_x"),
     ],

@@ -316,7 +316,7 @@ def test_trainers_share_one_backend(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"device": "TPU"}, "backend_type='TPU'"),
+        ({"device": "TPU"}, "backend_type is 'TPU'"),
         ({"optimizer": None}, "training needs one"),
         ({"loop": TrainingLoop()}, "how long to train"),
         ({"loop": TrainingLoop(num_epochs=1, steps_per_epoch=9)}, "the loader has 5 batches"),

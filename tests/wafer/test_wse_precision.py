@@ -176,12 +176,12 @@ def test_a_compressed_weight_is_read_in_8_bits_and_updated_in_full(path):
 @pytest.mark.parametrize(
     ("make", "expected"),
     [
-        (lambda: WSEPrecision("half"), "fp16_type='half'"),
+        (lambda: WSEPrecision("half"), "fp16_type is 'half'"),
         (lambda: WSEPrecision(precision_opt_level=3), "0, 1 or 2.* has 3"),
         (lambda: WSEPrecision(loss_scaling_factor=8, min_loss_scale=2), "fixed at 8"),
         (lambda: WSEPrecision(min_loss_scale=4, max_loss_scale=2), "above max_loss_scale"),
         (lambda: train("plain", plugins=WSEPrecision(precision_opt_level={"x*": 0})), "matches no module"),
-        (lambda: WeightCompression({"format": "int8", "param_filter": "*"}), "format='int8'"),
+        (lambda: WeightCompression({"format": "int8", "param_filter": "*"}), "format is 'int8'"),
         (
             lambda: train("plain", callbacks=[WeightCompression({"format": "mx8-e4m3", "param_filter": "x"})]),
             "matches no parameter",

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_wse._checks import check_at_least
 from lightning_wse.data._base import DataProcessor, Samples
 from lightning_wse.data._encoders._batches import INPUTS, Sample, example, longest, taken_from
 from lightning_wse.data._encoders._paired import CHECKED_FIRST, PairedSource, described
 from lightning_wse.data._files import PARAMS, read_params, scan
-from lightning_wse.data._settings import Folders, check_at_least, sources_of
+from lightning_wse.data._settings import Folders, sources_of
 
 _DATASETS = ("data_0", "data_1")
 _SIDES = ("questions", "ctx")

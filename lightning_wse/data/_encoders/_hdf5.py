@@ -5,13 +5,13 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from lightning_wse._checks import check_switches
 from lightning_wse.data._dataset import Mixture
 from lightning_wse.data._encoders._batches import INPUTS, Sample, longest, masked_example, taken_from
 from lightning_wse.data._encoders._paired import CHECKED_FIRST, PairedSource, Record
 from lightning_wse.data._files import TokenFile, check_alike, read_params
 from lightning_wse.data._order import PADDING
 from lightning_wse.data._rows import Rows, RowsProcessor
-from lightning_wse.data._settings import check_switches
 from lightning_wse.data._source import Source
 
 _PACKING = ("attention_span", "position_ids")

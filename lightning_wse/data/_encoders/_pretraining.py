@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from lightning_wse._checks import check_switches
 from lightning_wse.data._encoders._batches import INPUTS, Sample, example, inputs, longest, masked_example, ones, padded
 from lightning_wse.data._encoders._corpus import Corpus, listed
 from lightning_wse.data._encoders._tabular import (
@@ -21,7 +22,6 @@ from lightning_wse.data._encoders._tabular import (
     numbers,
 )
 from lightning_wse.data._encoders._vocabulary import Vocabulary
-from lightning_wse.data._settings import check_switches
 from lightning_wse.data._tables import Row
 
 

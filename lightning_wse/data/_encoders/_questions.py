@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from lightning_wse._checks import check_at_least, check_switches
 from lightning_wse.data._encoders._batches import Sample, example, inputs, padded
 from lightning_wse.data._encoders._corpus import Corpus, listed
 from lightning_wse.data._encoders._tabular import (
@@ -18,7 +19,6 @@ from lightning_wse.data._encoders._tabular import (
     indices,
 )
 from lightning_wse.data._encoders._vocabulary import Vocabulary
-from lightning_wse.data._settings import check_at_least, check_switches
 from lightning_wse.data._tables import Row
 
 _IDS = ("input_ids", "segment_ids|token_type_ids", "start_positions|start_position", "end_positions|end_position")

@@ -7,12 +7,12 @@ from typing import Any, ClassVar, Final, Literal
 
 import numpy as np
 
+from lightning_wse._checks import check_at_least, check_switches
 from lightning_wse.data._encoders._batches import Sample, example, inputs
 from lightning_wse.data._encoders._corpus import Corpus, Listed, listed
 from lightning_wse.data._encoders._tabular import RowSamples, TableProcessor, check_sizes
 from lightning_wse.data._encoders._vocabulary import Vocabulary
 from lightning_wse.data._lists import resolved
-from lightning_wse.data._settings import check_at_least, check_switches
 from lightning_wse.data._tables import Row
 
 _SINGLE: Final = "single_label_classification"

@@ -6,11 +6,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from lightning_wse._checks import check_at_least
 from lightning_wse.data._encoders._batches import Sample, example, inputs, ones, padded
 from lightning_wse.data._encoders._corpus import Corpus, listed
 from lightning_wse.data._encoders._tabular import RowSamples, TableProcessor, check_lengths, check_sizes, indices
 from lightning_wse.data._encoders._vocabulary import Vocabulary
-from lightning_wse.data._settings import check_at_least
 from lightning_wse.data._tables import Row
 
 _COLUMNS = ("input_token_ids|input_ids", "labels", "segment_ids|token_type_ids", "cls_indices")

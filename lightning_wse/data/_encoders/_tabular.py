@@ -5,11 +5,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from lightning_wse._checks import check_at_least
 from lightning_wse.data._base import DataProcessor, Samples
 from lightning_wse.data._encoders._batches import Sample, checksum, out_of_range, taken_from
 from lightning_wse.data._encoders._corpus import Corpus, WindowedOrder
 from lightning_wse.data._order import SampleOrder
-from lightning_wse.data._settings import Folders, check_at_least
+from lightning_wse.data._settings import Folders
 from lightning_wse.data._tables import Row
 
 # Checkpoints hold a checksum of so many rows from each end, so a change would make every run start its data again.

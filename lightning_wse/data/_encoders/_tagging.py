@@ -6,12 +6,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from lightning_wse._checks import check_at_least, check_switches
 from lightning_wse.data._encoders._batches import INPUTS, Sample, example, inputs, padded
 from lightning_wse.data._encoders._corpus import Corpus, listed
 from lightning_wse.data._encoders._tabular import RowSamples, TableProcessor, check_lengths, check_sizes
 from lightning_wse.data._encoders._vocabulary import Vocabulary
 from lightning_wse.data._lists import resolved, text_of
-from lightning_wse.data._settings import check_at_least, check_switches
 from lightning_wse.data._tables import Row
 
 

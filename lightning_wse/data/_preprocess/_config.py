@@ -8,9 +8,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from lightning_wse._checks import check_at_least
 from lightning_wse._schema import filled, imported, unknown
 from lightning_wse.data import hooks
-from lightning_wse.data._settings import check_at_least
 
 MAX_SEQ_LENGTH = 2**24
 _MOST_OF_A_KIND = 1024

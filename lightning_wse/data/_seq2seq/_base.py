@@ -11,10 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_wse._checks import check_at_least, check_switches
 from lightning_wse.data._base import DataProcessor, Samples
 from lightning_wse.data._lists import read_meta, read_vocabulary, resolved
 from lightning_wse.data._seq2seq._lines import TokenLines, Vocabulary
-from lightning_wse.data._settings import Folders, check_at_least, check_switches
+from lightning_wse.data._settings import Folders
 
 _LONGEST_SEQUENCE = 2**20
 

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_wse._checks import check_at_least, check_switches
 from lightning_wse.data._base import DataProcessor, Samples
 from lightning_wse.data._lists import resolved
-from lightning_wse.data._settings import check_at_least, check_switches
 from lightning_wse.data._vision._folders import labelled_images
 from lightning_wse.data._vision._geometry import pair
 from lightning_wse.data._vision._images import read_image

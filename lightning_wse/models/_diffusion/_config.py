@@ -3,16 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from lightning_wse._checks import check_choice, check_limit, check_positive, check_rates, check_sizes, given
 from lightning_wse.models._blocks import BlockConfig
-from lightning_wse.models._checks import (
-    check_choice,
-    check_limit,
-    check_positive,
-    check_rates,
-    check_sizes,
-    divide,
-    given,
-)
+from lightning_wse.models._checks import divide
 from lightning_wse.models._feed_forward import NONLINEARITIES
 
 VAE_DEFAULTS: dict[str, Any] = {"latent_channels": 4, "latent_size": [32, 32], "scaling_factor": 0.18215}

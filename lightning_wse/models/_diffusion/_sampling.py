@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_wse.models._checks import check_choice, check_limit, check_positive, check_sizes, given
+from lightning_wse._checks import check_choice, check_limit, check_positive, check_sizes, given
 from lightning_wse.models._diffusion._config import DiTConfig
 
 # From noisy latents, timesteps and labels to the noise.

@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from lightning_wse.models._checks import check_choice, check_indices, check_positive, check_rates
+from lightning_wse._checks import check_choice, check_positive, check_rates
+from lightning_wse.models._checks import check_indices
 from lightning_wse.models._encoders._config import EncoderConfig
 from lightning_wse.models._encoders._encoder import Batch, Encoder, RateGroups, named, shaped, states_at
 from lightning_wse.models._encoders._labels import weighted_labels

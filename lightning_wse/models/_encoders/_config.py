@@ -4,8 +4,8 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Literal
 
+from lightning_wse._checks import check_choice, check_positive, given
 from lightning_wse.models._blocks import BlockConfig
-from lightning_wse.models._checks import check_choice, check_positive, given
 from lightning_wse.models._config import DecoderConfig
 from lightning_wse.models._feed_forward import NONLINEARITIES
 from lightning_wse.models._resolution import resolve

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 
-from lightning_wse.models._checks import check_choice, check_indices, check_options, check_positive
+from lightning_wse._checks import check_choice, check_positive
+from lightning_wse.models._checks import check_indices, check_options
 from lightning_wse.models._deferred import widened
 from lightning_wse.models._encoders._config import EncoderConfig
 from lightning_wse.models._encoders._encoder import Batch, Encoder, RateGroups, shaped

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torchmetrics import MeanSquaredError, Metric
 from torchmetrics.classification import MulticlassF1Score
 
-from lightning_wse.models._checks import check_choice, check_indices, check_positive, check_rates, check_sizes
+from lightning_wse._checks import check_choice, check_positive, check_rates, check_sizes
+from lightning_wse.models._checks import check_indices
 from lightning_wse.models._deferred import widened
 from lightning_wse.models._encoders._config import EncoderConfig
 from lightning_wse.models._encoders._encoder import Batch, Encoder, RateGroups, shaped, states_at

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from lightning_wse.models._checks import check_choice
+from lightning_wse._checks import check_choice
 from lightning_wse.models._deferred import Weights
 from lightning_wse.models._encoders import _heads
 from lightning_wse.models._encoders import _hf_layout as common

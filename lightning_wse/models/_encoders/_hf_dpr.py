@@ -6,7 +6,7 @@ There each encoder is a class of its own. One file can serve both, since each ta
 from collections.abc import Mapping
 from typing import Any
 
-from lightning_wse.models._checks import check_choice
+from lightning_wse._checks import check_choice
 from lightning_wse.models._deferred import Weights
 from lightning_wse.models._encoders import _hf_layout as common
 from lightning_wse.models._encoders._dpr import DPRModel

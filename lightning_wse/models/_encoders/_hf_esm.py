@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_wse.models._checks import check_choice
+from lightning_wse._checks import check_choice
 from lightning_wse.models._deferred import Weights, derived, held
 from lightning_wse.models._encoders import _hf_layout as common
 from lightning_wse.models._encoders._esm2 import Esm2ForPretraining, Esm2ForSequenceClassification

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lightning_wse.models._checks import check_choice
+from lightning_wse._checks import check_choice
 from lightning_wse.models._hf import _hub
 from lightning_wse.models._keys import Keys, merged
 

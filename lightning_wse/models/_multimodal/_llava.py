@@ -7,7 +7,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from lightning_wse.models._checks import check_choice
+from lightning_wse._checks import check_choice
 from lightning_wse.models._multimodal import _parts
 from lightning_wse.models._multimodal._base import Insert, MultimodalConfig, MultimodalModel
 from lightning_wse.models._nested import section_of, without_idle

@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from lightning_wse.models._checks import check_choice, check_options
+from lightning_wse._checks import check_choice
+from lightning_wse.models._checks import check_options
 from lightning_wse.models._feed_forward import FeedForwardNetwork
 from lightning_wse.models._initializers import InitializerSpec
 from lightning_wse.models._multimodal import _hf_clip

@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from lightning_wse.models._checks import check_choice, check_limit, check_rates, check_sizes, divide
+from lightning_wse._checks import check_choice, check_limit, check_rates, check_sizes
+from lightning_wse.models._checks import divide
 from lightning_wse.models._segmentation._overlap import check_classes
 
 _MOST_LEVELS = 12

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_wse.models._checks import check_indices, check_sizes
+from lightning_wse._checks import check_sizes
+from lightning_wse.models._checks import check_indices
 
 
 def check_classes(name: str, classes: Sequence[int], num_classes: int) -> None:

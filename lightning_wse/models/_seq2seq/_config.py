@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from lightning_wse.models._checks import check_choice, check_limit, check_positive, check_rates, check_sizes, given
+from lightning_wse._checks import check_choice, check_limit, check_positive, check_rates, check_sizes, given
 from lightning_wse.models._feed_forward import NONLINEARITIES
 from lightning_wse.models._norms import NORMS
 

@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torchmetrics import Metric
 
+from lightning_wse._checks import check_choice, check_positive, check_rates, check_sizes, given
 from lightning_wse.models._blocks import BlockConfig, encoder_block
-from lightning_wse.models._checks import check_choice, check_indices, check_positive, check_rates, check_sizes, given
+from lightning_wse.models._checks import check_indices
 from lightning_wse.models._feed_forward import NONLINEARITIES, FeedForwardNetwork
 from lightning_wse.models._metrics import AccuracyMetric
 from lightning_wse.models._transformer import TransformerEncoder

@@ -9,9 +9,9 @@ import lightning.pytorch as pl
 import torch
 
 from lightning_wse import callbacks, loggers, optim
+from lightning_wse._checks import nearest
 from lightning_wse.callbacks._flags import Flags
 from lightning_wse.recipe._errors import UsageError
-from lightning_wse.recipe._messages import nearest
 from lightning_wse.recipe._modelzoo._sections import Section, listed, renamed, section
 
 _OURS: dict[type, ModuleType] = {

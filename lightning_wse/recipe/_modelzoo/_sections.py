@@ -6,8 +6,8 @@ from typing import Any
 
 from jsonargparse import ArgumentError
 
+from lightning_wse._checks import nearest
 from lightning_wse.recipe._errors import UsageError, under_key
-from lightning_wse.recipe._messages import nearest
 from lightning_wse.recipe._parser import RecipeParser
 
 Section = dict[str, Any]
