@@ -5,14 +5,14 @@ from torch import Tensor
 
 from lightning_wse.callbacks._listener import Listener
 from lightning_wse.callbacks._view import TrainerView
+from lightning_wse.models._dtypes import widened
 
 
 class NormTensorListener(Listener):
     """Logs the L2 norm of each match as `<listener_name>/<tensor>`, and that of all as `<listener_name>/__all__`."""
 
     def _receive(self, trainer: TrainerView, name: str, tensor: Tensor) -> None:
-        wide = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-        self._values[name] = torch.linalg.vector_norm(wide)
+        self._values[name] = torch.linalg.vector_norm(widened(tensor))
 
     def _after_batch(self, trainer: TrainerView) -> None:
         if self._values:

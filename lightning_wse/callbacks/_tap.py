@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from lightning_wse.callbacks._base import Callback, Outputs
 from lightning_wse.callbacks._view import TrainerView
+from lightning_wse.models._dtypes import widened
 from lightning_wse.models._parts import indifferent
 
 GRADIENT = ".grad"
@@ -67,7 +68,7 @@ class Tap:
         if gradient is not None:
             gradient = gradient.detach()
             if self._scale is not None:
-                gradient = gradient.to(torch.promote_types(gradient.dtype, torch.float32)) / self._scale
+                gradient = widened(gradient) / self._scale
             self._receive(name, gradient)
 
     def relative_to(self, loss: Any) -> None:

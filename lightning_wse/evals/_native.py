@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from lightning_wse.evals._subject import Choose, Ended, as_list
-from lightning_wse.models._decoder import Decoder, _compute_type
+from lightning_wse.models._decoder import Decoder
+from lightning_wse.models._dtypes import compute_type
 from lightning_wse.models._rotary import RotaryPositionEmbeddingHelper, Rotation
 from lightning_wse.models._routing import Routing
 from lightning_wse.plugin._patching import swapped
@@ -52,7 +53,7 @@ class Native:
             bias = torch.stack([helper(*row) for row in zip(positions, key_positions, strict=True)])
 
         def mask(shown: Tensor) -> Tensor:
-            return torch.where(shown[:, None], bias.to(_compute_type(x)), -torch.inf)
+            return torch.where(shown[:, None], bias.to(compute_type(x)), -torch.inf)
 
         whole = windowed = mask(visible)
         if layers := set(config.windowed_layers):

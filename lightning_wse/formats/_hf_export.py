@@ -11,8 +11,9 @@ from lightning_wse.formats._hf_family_export import exported
 from lightning_wse.formats._hf_matching import lost_in_training, match
 from lightning_wse.formats._model import Model
 from lightning_wse.models._config import DecoderConfig
-from lightning_wse.models._deferred import Deferred, Weights, cast, derived, widened
+from lightning_wse.models._deferred import Deferred, Weights, cast, derived
 from lightning_wse.models._description import Description
+from lightning_wse.models._dtypes import widened
 from lightning_wse.models._hf._family import POSITIONS, QKV, attention_scale
 from lightning_wse.models._hf._layout import is_buffer, to_theirs
 from lightning_wse.models._keys import TABLE, config_of, expected_weights

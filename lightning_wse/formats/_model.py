@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from lightning_wse.models import _exchange, _family_keys
-from lightning_wse.models._deferred import Weights, cast, check_shapes, derived, held_weights, widened
+from lightning_wse.models._deferred import Weights, cast, check_shapes, derived, held_weights
 from lightning_wse.models._description import Adapter, Description
 from lightning_wse.models._dpo import policy_in
+from lightning_wse.models._dtypes import widened
 from lightning_wse.models._hf import _hub
 from lightning_wse.models._hf._families import native_keys
 from lightning_wse.models._hf._layout import to_ours

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from lightning_wse._checks import check_choice, check_positive, check_rates, given
 from lightning_wse.models._blockwise import BlockMask
 from lightning_wse.models._checks import divide
+from lightning_wse.models._dtypes import widened
 from lightning_wse.models._initializers import InitializerLike, parse_initializer
 from lightning_wse.models._masks import additive
 from lightning_wse.models._rotary import Rotation
@@ -144,7 +145,7 @@ class MultiheadAttention(nn.Module):
             return F.scaled_dot_product_attention(q, k, v, mask, dropout, scale=self.scale)
         scores = softcap(q * self.scale @ k.mT, self.logit_softcapping)
         if self.softmax_dtype_fp32:
-            scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
+            scores = widened(scores)
         if mask is None:
             return F.dropout(scores.softmax(-1), dropout).to(v.dtype) @ v
         # A query that sees no key gets 0, as from the fused kernels, and not NaN.

@@ -1,7 +1,6 @@
 """The decoder of every family, from GPT-2 to Mixtral."""
 
 import contextlib
-import dataclasses
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -9,26 +8,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_wse.models._attention import MultiheadAttention
 from lightning_wse.models._blockwise import LONGEST_WHOLE, BlockMask
 from lightning_wse.models._config import DecoderConfig, ParallelConfig
+from lightning_wse.models._decoder_layers import decoder_block, position_helper
+from lightning_wse.models._dtypes import compute_type
 from lightning_wse.models._embedding import EmbeddingLayer, check_length
-from lightning_wse.models._feed_forward import FeedForwardNetwork
 from lightning_wse.models._head_loss import Finish, head_loss
-from lightning_wse.models._initializers import Initializer
 from lightning_wse.models._loss import NUM_TOKENS, check_batch, ratio
 from lightning_wse.models._masks import mask_between
 from lightning_wse.models._metrics import EvalMetrics, TokenBytes
-from lightning_wse.models._moe import SparseMoEBlock
 from lightning_wse.models._norms import get_norm
 from lightning_wse.models._origin import Origin
-from lightning_wse.models._parametrization import DecoderInitializers, decoder_initializers
+from lightning_wse.models._parametrization import decoder_initializers
 from lightning_wse.models._parts import LONG, is_observed
-from lightning_wse.models._positions import AlibiPositionEmbeddingLayer, RelativePositionEmbeddingLayer
 from lightning_wse.models._resolution import resolve
 from lightning_wse.models._rotary import RotaryPositionEmbeddingHelper
 from lightning_wse.models._routing import Routing
-from lightning_wse.models._transformer import TransformerDecoder, TransformerDecoderLayer
+from lightning_wse.models._transformer import TransformerDecoder
 from lightning_wse.models._weights import linear, tied_linear
 from lightning_wse.streaming._advice import advice
 from lightning_wse.streaming._torch import guarding_hooks
@@ -57,14 +53,14 @@ class Decoder(nn.Module):
             config.hidden_size,
             max_position_embeddings=config.max_position_embeddings,
             position_embedding_type=positions if positions in ("learned", "fixed") else None,
-            position_embed_helper=_position_helper(config, fills.tables),
+            position_embed_helper=position_helper(config, fills.tables),
             initializer=fills.tables,
         )
         self.embedding_ln_f = norm() if config.embedding_layer_norm else nn.Identity()
         self.drop_embd = nn.Dropout(config.embedding_dropout_rate or 0.0)
         self.ln_f = norm()
         self.transformer_decoder = TransformerDecoder(
-            partial(_block, config, fills), config.num_hidden_layers, self.ln_f
+            partial(decoder_block, config, fills), config.num_hidden_layers, self.ln_f
         )
         self.lm_head = (
             tied_linear(self.embedding_layer.word_embeddings, bias=config.use_bias_in_output)
@@ -152,7 +148,7 @@ class Decoder(nn.Module):
         with self._compiling(x):
             x = self.transformer_decoder(
                 self.drop_embd(x) if insert is None else insert(self.drop_embd(x)),
-                tgt_mask=self._masks(positions, span, bias, _compute_type(x)),
+                tgt_mask=self._masks(positions, span, bias, compute_type(x)),
                 rotation=rotation,
                 routing=routing,
                 **{"recompute": True} if self._recomputes(x) else {},
@@ -174,7 +170,7 @@ class Decoder(nn.Module):
             return bool(config.recompute_activations)
         # Roughly what one block saves of each token.
         width = 10 * config.hidden_size + 4 * config.filter_size * (config.moe.top_k if config.moe else 1)
-        nbytes = x.shape[:2].numel() * config.num_hidden_layers * width * _compute_type(x).itemsize
+        nbytes = x.shape[:2].numel() * config.num_hidden_layers * width * compute_type(x).itemsize
         return advice().recomputes(nbytes, x.shape[1] > LONG) and not is_observed(self.transformer_decoder)
 
     def _embedded(self, input_ids: Tensor, position_ids: Tensor | None) -> Tensor:
@@ -230,79 +226,3 @@ class ParallelDecoder(Decoder):
 
     def __init__(self, **keys: Any) -> None:
         super().__init__(ParallelConfig(**keys))
-
-
-def _compute_type(x: Tensor) -> torch.dtype:
-    """Of the queries. A mask of another type would be cast, and kept for backward, once for each block."""
-    autocast = not x.is_meta and x.dtype != torch.float64 and torch.is_autocast_enabled(x.device.type)
-    return torch.get_autocast_dtype(x.device.type) if autocast else x.dtype
-
-
-def rope_of(config: DecoderConfig) -> RotaryPositionEmbeddingHelper:
-    return RotaryPositionEmbeddingHelper(
-        config.max_position_embeddings,
-        config.rotary_dim or 0,
-        rope_theta=config.rope_theta,
-        pos_scaling_factor=config.pos_scaling_factor,
-        pos_scaling_type=config.pos_scaling_type,
-        pos_scaling_extra_args=config.pos_scaling_extra_args,
-    )
-
-
-def _position_helper(config: DecoderConfig, fill: Initializer) -> nn.Module | None:
-    if config.position_embedding_type == "rotary":
-        return rope_of(config)
-    if config.position_embedding_type == "alibi":
-        return AlibiPositionEmbeddingLayer(
-            config.num_heads,
-            alibi_trainable_slopes=config.alibi_trainable_slopes,
-            scaling_factor=config.pos_scaling_factor,
-        )
-    if config.position_embedding_type == "relative":
-        return RelativePositionEmbeddingLayer(
-            config.num_heads, num_relative_attention_buckets=config.num_relative_attention_buckets, initializer=fill
-        )
-    return None
-
-
-def _block(config: DecoderConfig, fills: DecoderInitializers, index: int) -> TransformerDecoderLayer:
-    attention = MultiheadAttention(
-        config.hidden_size,
-        config.num_heads,
-        config.attention_inner_dim,
-        config.attention_dropout_rate or 0.0,
-        num_kv_groups=config.num_kv_groups,
-        use_projection_bias=config.use_projection_bias_in_attention,
-        use_ffn_bias=config.use_ffn_bias_in_attention,
-        attention_type=config.attention_type,
-        scale_qk_dot_by_d=bool(config.scale_qk_dot_by_d),
-        attention_logits_alpha=config.attention_logits_alpha / (index + 1 if config.scale_qk_dot_by_layer_idx else 1),
-        logit_softcapping=config.attention_logit_softcapping,
-        softmax_dtype_fp32=config.attention_softmax_fp32,
-        clip_qkv=config.clip_qkv,
-        attention_initializer=fills.qkv,
-        output_layer_initializer=fills.attention_output,
-    )
-    hidden, inner = config.hidden_size, config.filter_size
-    make_ffn: Callable[..., nn.Module]
-    if config.moe:
-        moe = dataclasses.replace(config.moe, gate_initializer=fills.router)
-        make_ffn = partial(SparseMoEBlock, hidden, inner, moe, config.nonlinearity)
-    else:
-        make_ffn = partial(FeedForwardNetwork, hidden, [inner, hidden], [config.nonlinearity, None])
-    return TransformerDecoderLayer(
-        hidden,
-        config.num_heads,
-        dropout=config.dropout_rate,
-        norm_type=config.norm_type,
-        layer_norm_eps=config.layer_norm_epsilon,
-        norm_first=True,
-        norm_first_sandwich=config.norm_first_sandwich,
-        add_cross_attention=False,
-        parallel=config.parallel,
-        use_untied_layer_norm=config.use_untied_layer_norm,
-        self_attn=attention,
-        ffn=make_ffn(
-            use_bias=config.use_ffn_bias, kernel_initializer=fills.ffn_input, output_layer_initializer=fills.ffn_output
-        ),
-    )

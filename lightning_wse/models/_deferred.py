@@ -45,11 +45,6 @@ def derived(change: Callable[..., Tensor], *sources: Deferred) -> Deferred:
     return Deferred(change(*(each.like for each in sources)), lambda: change(*(each.load() for each in sources)))
 
 
-def widened(tensor: Tensor) -> Tensor:
-    """For arithmetic, which would round 16-bit weights."""
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-
-
 def cast(weights: Weights, dtype: torch.dtype) -> Weights:
     """Rotary frequencies stay as they are: positions would multiply their error."""
     floats = {each: name for name, each in weights.items() if each.dtype.is_floating_point and "inv_freq" not in name}

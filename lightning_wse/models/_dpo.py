@@ -13,7 +13,7 @@ from torchmetrics import Metric
 from lightning_wse._checks import check_positive
 from lightning_wse._schema import filled
 from lightning_wse._summaries import summarize_scalar, wanted
-from lightning_wse.models._loading import _allocate
+from lightning_wse.models._loading import allocate
 from lightning_wse.models._loss import ratio
 from lightning_wse.models._metrics import _Ratio
 from lightning_wse.models._nested import OF_THE_LOSS, decoder_model, without_idle
@@ -151,7 +151,7 @@ def _copy_of(policy: DecoderModel, section: Mapping[str, Any]) -> DecoderModel:
             return decoder_model(section, "policy_model")
         with torch.device("meta"):
             reference = decoder_model(section, "policy_model")
-    _allocate(reference)
+    allocate(reference)
     for own, original in zip(reference.parameters(), policy.parameters(), strict=True):
         if not (own.is_meta or original.is_meta):
             own.detach().copy_(original.detach())

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_wse.models._attention import softcap
+from lightning_wse.models._dtypes import compute_type
 from lightning_wse.models._loss import cross_entropy, log_partition
 from lightning_wse.models._parts import forward_hooks, is_observed, recomputed
 from lightning_wse.streaming._advice import advice
@@ -72,10 +73,8 @@ def _in_rows(whole: Callable[..., Any], rows: Tensor, targets: Tensor, size: int
 
 @uncompiled  # A compiler would unroll thousands of tiles.
 def _in_tiles(head: nn.Module, rows: Tensor, *others: Any) -> Any:
-    device = rows.device.type
-    casts = torch.is_autocast_enabled(device) and rows.dtype != torch.float64
-    dtype = torch.get_autocast_dtype(device) if casts else rows.dtype
-    with torch.autocast(device, enabled=False):
+    dtype = compute_type(rows)
+    with torch.autocast(rows.device.type, enabled=False):
         return advice().in_place_of(head, lambda: _TiledLoss.apply(rows.to(dtype), head.weight, head.bias, *others))
 
 

@@ -49,7 +49,7 @@ def _native(origin: Origin, overrides: Mapping[str, Any]) -> Decoder:
     except (ValueError, TypeError) as error:
         raise ValueError(f"overrides: {error}") from None
     decoder._origin = origin
-    _allocate(decoder)
+    allocate(decoder)
     _fill(decoder, origin)
     return decoder
 
@@ -150,7 +150,7 @@ def _check_fit(keys: Keys, decoder: Decoder, advice: str) -> None:
         raise ValueError(f"{error} {advice}") from None
 
 
-def _allocate(model: nn.Module) -> None:
+def allocate(model: nn.Module) -> None:
     """Registration places each in MemoryX, or sends it back to the meta device."""
     made: dict[nn.Parameter, nn.Parameter] = {}
     for module in model.modules():

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_wse.models._checks import check_indices
+from lightning_wse.models._dtypes import widened
 
 _KEYS = ("input_ids", "attention_mask", "labels")
 _PACKING_KEYS = ("attention_span", "position_ids")
@@ -33,13 +33,13 @@ def check_batch(batch: Mapping[str, Tensor], vocab_size: int) -> None:
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     """Each token's, in at least fp32."""
-    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    logits = widened(logits)
     return F.cross_entropy(logits.flatten(0, 1), labels.flatten().long(), reduction="none").view(labels.shape)
 
 
 def log_partition(logits: Tensor) -> Tensor:
     """What the z-loss squares."""
-    return logits.to(torch.promote_types(logits.dtype, torch.float32)).logsumexp(dim=-1)
+    return widened(logits).logsumexp(dim=-1)
 
 
 def ratio(total: Tensor, count: Tensor) -> Tensor:

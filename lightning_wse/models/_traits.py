@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from lightning_wse.models._config import DecoderConfig
-from lightning_wse.models._decoder import rope_of
+from lightning_wse.models._decoder_layers import rope_of
 from lightning_wse.models._hf._family import BIASES, attention_scale
 
 AS_THEY_ARE = (

@@ -13,7 +13,7 @@ from torchmetrics.utilities.distributed import gather_all_tensors
 
 from lightning_wse._checks import check_choice, check_positive
 from lightning_wse.models._checks import check_indices, check_options
-from lightning_wse.models._deferred import widened
+from lightning_wse.models._dtypes import widened
 from lightning_wse.models._encoders._config import EncoderConfig
 from lightning_wse.models._encoders._encoder import Batch, Encoder, RateGroups, shaped
 from lightning_wse.models._metrics import AccuracyMetric

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from lightning_wse.models._blocks import encoder_block
 from lightning_wse.models._checks import check_indices
 from lightning_wse.models._config import DecoderConfig
-from lightning_wse.models._decoder import _compute_type, rope_of
+from lightning_wse.models._decoder_layers import rope_of
+from lightning_wse.models._dtypes import compute_type
 from lightning_wse.models._embedding import EmbeddingLayer, check_length
 from lightning_wse.models._encoders._config import EncoderConfig
 from lightning_wse.models._feed_forward import FeedForwardNetwork
@@ -78,7 +79,7 @@ class Encoder(nn.Module):
             rotation = helper(positions)
         elif helper is not None:
             bias = helper(positions, positions)
-        mask, span = additive(~attends, _compute_type(x))[:, None, None], batch.get("attention_span")
+        mask, span = additive(~attends, compute_type(x))[:, None, None], batch.get("attention_span")
         if span is not None or bias is not None:
             others = create_attention_mask(positions, causal=False, attention_span=span, bias=bias, dtype=mask.dtype)
             mask = mask + others

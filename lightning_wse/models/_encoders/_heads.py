@@ -11,7 +11,7 @@ from torchmetrics.classification import MulticlassF1Score
 
 from lightning_wse._checks import check_choice, check_positive, check_rates, check_sizes
 from lightning_wse.models._checks import check_indices
-from lightning_wse.models._deferred import widened
+from lightning_wse.models._dtypes import widened
 from lightning_wse.models._encoders._config import EncoderConfig
 from lightning_wse.models._encoders._encoder import Batch, Encoder, RateGroups, shaped, states_at
 from lightning_wse.models._encoders._labels import MacroF1, entity_labels, weighted_labels

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from lightning_wse.models._config import DecoderConfig
-from lightning_wse.models._deferred import Deferred, Weights, check_shapes, derived, held, widened
+from lightning_wse.models._deferred import Deferred, Weights, check_shapes, derived, held
+from lightning_wse.models._dtypes import widened
 from lightning_wse.models._hf._families import FAMILIES, native_keys
 from lightning_wse.models._hf._family import QKV, Layout
 from lightning_wse.models._keys import HEAD, TABLE, config_of, expected_weights

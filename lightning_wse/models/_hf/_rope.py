@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from lightning_wse.models._config import DecoderConfig
-from lightning_wse.models._decoder import rope_of
+from lightning_wse.models._decoder_layers import rope_of
 from lightning_wse.models._keys import Keys
 
 _ORIGINAL = "original_max_position_embeddings"

@@ -10,7 +10,7 @@ from lightning_wse.models._deferred import Weights, check_shapes, held_weights
 from lightning_wse.models._hf import _hub
 from lightning_wse.models._hf._family import ACTIVATIONS, BIASES, DOWN, OUT, QKV, UP
 from lightning_wse.models._keys import Keys
-from lightning_wse.models._loading import _allocate
+from lightning_wse.models._loading import allocate
 from lightning_wse.models._vision._patches import sides
 from lightning_wse.models._vision._vit import ViTConfig, ViTModel
 
@@ -100,7 +100,7 @@ def load(pretrained: str, overrides: Mapping[str, Any]) -> ViTModel:
     keys = read(config) | dict(overrides)
     with torch.device("meta"):
         encoder = ViTModel(**keys)
-    _allocate(encoder)
+    allocate(encoder)
     if wanted := {name: each for name, each in encoder.named_parameters() if not each.is_meta}:
         stored = _hub.read_weights(origin.source)
         own = {name: each for name, each in stored.items() if name.startswith("vision_model.")}

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from lightning_wse._checks import check_choice
-from lightning_wse.models._deferred import Deferred, Weights, check_shapes, derived, held_weights, widened
+from lightning_wse.models._deferred import Deferred, Weights, check_shapes, derived, held_weights
+from lightning_wse.models._dtypes import widened
 from lightning_wse.models._hf import _hub
 from lightning_wse.models._hf._family import ACTIVATIONS, DOWN, GATE, GATED_ACTIVATIONS, UP
 from lightning_wse.models._seq2seq._config import T5Config

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from lightning_wse.models._attention import MultiheadAttention
 from lightning_wse.models._checks import check_indices
-from lightning_wse.models._decoder import _compute_type
+from lightning_wse.models._dtypes import compute_type
 from lightning_wse.models._feed_forward import FeedForwardNetwork
 from lightning_wse.models._masks import additive, create_attention_mask
 from lightning_wse.models._norms import get_norm
@@ -49,7 +49,7 @@ class EncoderDecoder(nn.Module):
     def forward(self, input_ids: Tensor, decoder_input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         """What the head takes. The factor on the logits is in it already, so that 16 bits do not overflow."""
         source, bias = self.encoder_embeddings(input_ids)
-        dtype = _compute_type(source)
+        dtype = compute_type(source)
         # Each mask is made once, since one that a block made would be saved for backward by each.
         mask = padding = None if attention_mask is None else additive(attention_mask == 0, dtype)[:, None, None]
         if bias is not None:
