@@ -1,1 +1,1 @@
-"""Data-parallel replicas over ``torch.distributed``. docs/engine.md explains what they share, and how."""
+"""Data-parallel replicas over ``torch.distributed``. docs/architecture.md explains what they share, and how."""
