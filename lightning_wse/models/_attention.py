@@ -113,12 +113,12 @@ class MultiheadAttention(nn.Module):
         q = self._heads(self.proj_q_dense_layer(q), rotation)
         k = self._heads(self.proj_k_dense_layer(k), rotation)
         v = self._heads(self.proj_v_dense_layer(v), None)
+        padding = None if key_padding_mask is None else additive(key_padding_mask, q.dtype)[:, None, None]
         if isinstance(attn_mask, BlockMask):
-            result = attn_mask.apply(partial(self._attend, is_causal=False), q, k, v)
+            result = attn_mask.apply(partial(self._attend, is_causal=False), q, k, v, padding)
         else:
             mask = None if attn_mask is None else additive(attn_mask, q.dtype)
-            if key_padding_mask is not None:
-                padding = additive(key_padding_mask, q.dtype)[:, None, None]
+            if padding is not None:
                 mask = padding if mask is None else mask + padding
             result = self._attend(q, k, v, mask, is_causal)
         return self.proj_output_dense_layer(result.transpose(1, 2).flatten(-2))

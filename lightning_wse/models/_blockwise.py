@@ -42,8 +42,11 @@ class BlockMask:
             ]
         return [[key for key in range(at + 1) if key == at or reach[key] >= start] for at, start in enumerate(starts)]
 
-    def apply(self, attend: Attend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Tensors are ``[batch, heads, sequence, head_size]``. Backward makes each block's mask again."""
+    def apply(self, attend: Attend, q: Tensor, k: Tensor, v: Tensor, padding: Tensor | None = None) -> Tensor:
+        """Tensors are ``[batch, heads, sequence, head_size]``. Backward makes each block's mask again.
+
+        ``padding`` is ``[batch, 1, 1, sequence]``, and is added to the scores.
+        """
         positions = self.positions.split(_BLOCK)
 
         def block(index: int, query: Tensor, *parts: Tensor) -> Tensor:
@@ -58,6 +61,8 @@ class BlockMask:
                 bias=None if self.bias is None else self.bias(mine, theirs),
                 dtype=query.dtype,
             )
+            if padding is not None:
+                mask = mask + padding[..., theirs]
             return attend(query, torch.cat(parts[: len(seen)], 2), torch.cat(parts[len(seen) :], 2), mask)
 
         # Split, not sliced: the gradient of each slice would have the size of the whole.

@@ -15,7 +15,13 @@ from test_decoder_transformers import as_llama, randomized
 from torch.utils.data import DataLoader
 from zoo import VOCABULARY
 
-from lightning_wse.models import ParallelDecoder, SequentialDecoder, create_attention_mask, make_model_lora
+from lightning_wse.models import (
+    MultiheadAttention,
+    ParallelDecoder,
+    SequentialDecoder,
+    create_attention_mask,
+    make_model_lora,
+)
 from lightning_wse.models import _blockwise as blockwise
 from lightning_wse.models import _decoder as decoder
 from lightning_wse.models import _head_loss as head_loss
@@ -124,6 +130,19 @@ def test_no_visible_key_is_left_out(documents, window, sinks, packed):
         shrink(patch)
         result = blockwise.BlockMask(positions, window, sinks, span).apply(attend, q, k, v)
     torch.testing.assert_close(result, attend(q, k, v, mask))
+
+
+@pytest.mark.parametrize("softcapping", [None, 5.0])
+def test_padding_hides_keys_from_attention_in_blocks(monkeypatch, softcapping):
+    shrink(monkeypatch)
+    torch.manual_seed(0)
+    attention = MultiheadAttention(8, 4, num_kv_groups=2, logit_softcapping=softcapping)
+    x, positions = torch.randn(2, 14, 8, requires_grad=True), torch.arange(14)
+    padding = torch.stack([positions < 5, positions % 3 == 1])
+    masks = blockwise.BlockMask(positions, 6), create_attention_mask(positions, sliding_window_length=6)
+    results = [attention(x, attn_mask=mask, key_padding_mask=padding) for mask in masks]
+    torch.testing.assert_close(*results)
+    torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), x) for each in results))
 
 
 def test_a_long_window_matches_transformers():
