@@ -28,7 +28,8 @@ def nearest(name: str, valid: Iterable[str]) -> str:
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:
     if not any(value == choice for choice in choices):
         listed = "one of " * (len(choices) > 1) + ", ".join(map(repr, choices))
-        raise ValueError(f"{name} is {value!r}; use {listed}.{nearest(str(value), map(str, choices))}")
+        hint = nearest(str(value), (each for each in choices if isinstance(each, str)))
+        raise ValueError(f"{name} is {value!r}; use {listed}.{hint}")
 
 
 def check_at_least(least: int, **values: object) -> None:

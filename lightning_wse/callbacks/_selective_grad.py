@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from lightning_wse._checks import wrong_version
 from lightning_wse.callbacks._base import Callback, Outputs
 from lightning_wse.callbacks._norms import streaming_engine
 from lightning_wse.callbacks._view import TrainerView
@@ -106,10 +107,7 @@ class SelectiveGrad(Callback):
     def on_load_checkpoint(self, trainer: TrainerView, state_dict: dict) -> None:
         saved = state_dict.get(_KEY, {"version": _VERSION})
         if saved.get("version") != _VERSION:
-            raise ValueError(
-                f"The checkpoint's {_KEY!r} entry has format version {saved.get('version')!r}, and this release reads "
-                f"version {_VERSION}. Upgrade lightning-wse."
-            )
+            raise ValueError(wrong_version(f"The checkpoint's {_KEY!r} entry", saved.get("version"), _VERSION))
         self._masks = {}
         if saved.get("masks"):
             engine = streaming_engine(trainer)

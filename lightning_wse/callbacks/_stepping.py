@@ -8,6 +8,7 @@ from lightning.pytorch import strategies
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_wse._checks import wrong_version
 from lightning_wse.plugin._lightning import progress
 from lightning_wse.plugin._strategy import WSEStrategy
 from lightning_wse.streaming._torch import unscales_itself
@@ -75,8 +76,7 @@ class StepCallback(pl.Callback):
     def _check_version(self, state: dict[str, Any], version: int) -> None:
         if state.get("version") != version:
             raise ValueError(
-                f"The checkpoint's state of {type(self).__name__} has format version {state.get('version')}, and this "
-                f"release reads version {version}. Upgrade lightning-wse."
+                wrong_version(f"The checkpoint's state of {type(self).__name__}", state.get("version"), version)
             )
 
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from lightning_wse._checks import wrong_version
 from lightning_wse.data._dataset import Mixture
 from lightning_wse.data._order import SampleOrder
 from lightning_wse.data._settings import SourceSettings, sources_of
@@ -90,10 +91,7 @@ class Outline:
 
 def check_version(state: Mapping[str, Any]) -> None:
     if state.get("version", 1) != 1 and "samples_streamed" in state:
-        raise ValueError(
-            f"The checkpoint's data position has format version {state['version']}, and this release reads "
-            "version 1. Upgrade lightning-wse."
-        )
+        raise ValueError(wrong_version("The checkpoint's data position", state["version"], 1))
 
 
 def _is_count(value: Any) -> bool:

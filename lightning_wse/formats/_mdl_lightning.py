@@ -9,6 +9,7 @@ from typing import Any
 import lightning.pytorch as pl
 from lightning.pytorch.utilities import rank_zero_warn
 
+from lightning_wse._checks import wrong_version
 from lightning_wse.formats._mdl_writer import prepare
 from lightning_wse.formats._plain_data import Note, from_plain, to_plain
 from lightning_wse.models._description import KEY as MODEL
@@ -91,10 +92,7 @@ def from_model_zoo(state: dict[str, Any], path: str | os.PathLike[str]) -> dict[
         }
     found = own.get("version") if isinstance(own, dict) else None
     if found != VERSION:
-        raise ValueError(
-            f"Cannot load {str(path)!r}: its entry {KEY!r} has format version {found!r}, and this release reads "
-            f"version {VERSION}. Upgrade lightning-wse."
-        )
+        raise ValueError(wrong_version(f"Cannot load {str(path)!r}: its entry {KEY!r}", found, VERSION))
     try:
         return _checkpoint(from_plain(state, json.loads(own["types"])))
     except (LookupError, TypeError, AttributeError, ValueError, RuntimeError) as error:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from lightning_wse._checks import wrong_version
 from lightning_wse.models import _family_keys
 from lightning_wse.models._decoder import Decoder
 from lightning_wse.models._hf._hub import config_data
@@ -57,10 +58,7 @@ def read_entry(checkpoint: Mapping[str, Any]) -> Description | None:
     if entry is None:
         return None
     if (found := entry.get("version") if isinstance(entry, Mapping) else None) != VERSION:
-        raise ValueError(
-            f"the checkpoint's entry {KEY!r} has format version {found!r}, and this release reads version {VERSION}. "
-            "Upgrade lightning-wse."
-        )
+        raise ValueError(wrong_version(f"the checkpoint's entry {KEY!r}", found, VERSION))
     try:
         data = json.loads(entry["description"])
         adapters = {name: Adapter(**each) for name, each in data["adapters"].items()}

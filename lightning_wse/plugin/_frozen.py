@@ -11,6 +11,7 @@ import torch
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
+from lightning_wse._checks import wrong_version
 from lightning_wse.formats._mdl_layout import DTYPES
 from lightning_wse.plugin._checkpoint_reader import CheckpointError
 from lightning_wse.streaming import _torch
@@ -67,11 +68,7 @@ def check_version(checkpoint: dict[str, Any], path: str | Path) -> None:
     record = checkpoint.get(KEY, {"version": _VERSION})
     found = record.get("version") if isinstance(record, dict) else None
     if found != _VERSION:
-        raise CheckpointError.about(
-            path,
-            f"its list of frozen weights has format version {found!r}, and this release reads version {_VERSION}. "
-            "Upgrade lightning-wse.",
-        )
+        raise CheckpointError.about(path, wrong_version("its list of frozen weights", found, _VERSION))
 
 
 def check_base(checkpoint: dict[str, Any], module: torch.nn.Module, path: str | Path, strict: bool) -> None:

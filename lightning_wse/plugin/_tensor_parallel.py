@@ -14,7 +14,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_wse._checks import check_counts
+from lightning_wse._checks import check_counts, wrong_version
 from lightning_wse.models._tensor_plan import tensor_plan
 from lightning_wse.plugin._checkpoint_fit import check_fit
 from lightning_wse.plugin._checkpoint_io import checkpoint_io_for
@@ -149,10 +149,7 @@ class TensorParallelStrategy(ModelParallelStrategy):
         checkpoint = Strategy.load_checkpoint(self, checkpoint_path, weights_only)
         entry = checkpoint.get(KEY, {"version": VERSION, "random": []})
         if entry.get("version") != VERSION:
-            raise ValueError(
-                f"The entry {KEY!r} of {checkpoint_path} has format version {entry.get('version')}, and this release "
-                f"reads version {VERSION}. Upgrade lightning-wse."
-            )
+            raise ValueError(wrong_version(f"The entry {KEY!r} of {checkpoint_path}", entry.get("version"), VERSION))
         self._random = entry["random"][self.global_rank] if len(entry["random"]) == self.world_size else None
         return checkpoint
 

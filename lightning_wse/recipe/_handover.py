@@ -11,6 +11,7 @@ from typing import Any
 import torch.distributed as dist
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 
+from lightning_wse._checks import wrong_version
 from lightning_wse.callbacks import SparsityCallback, StartingPoint
 from lightning_wse.models._drift import DriftWarning
 from lightning_wse.plugin import _frozen
@@ -33,8 +34,7 @@ def read_checkpoint(path: str, weights_only: bool | None) -> dict[str, Any]:
     _frozen.check_version(checkpoint, path)
     found = checkpoint.get(KEY, {}).get("version", VERSION)
     if found != VERSION:
-        problem = f"its entry {KEY!r} has format version {found}, and this release reads version {VERSION}"
-        raise CheckpointError.about(path, f"{problem}. Upgrade lightning-wse.")
+        raise CheckpointError.about(path, wrong_version(f"its entry {KEY!r}", found, VERSION))
     return checkpoint
 
 

@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 from lightning_wse._atomic import atomic_write
+from lightning_wse._checks import wrong_version
 from lightning_wse.recipe._errors import UsageError
 
 NAME = "phases.json"
@@ -41,10 +42,7 @@ class Record:
         try:
             saved = json.loads(self.path.read_bytes())
             if saved["version"] != VERSION:
-                raise UsageError(
-                    f"{self.path} has format version {saved['version']!r}, and this release reads version {VERSION}. "
-                    "Upgrade lightning-wse."
-                )
+                raise UsageError(wrong_version(str(self.path), saved["version"], VERSION))
             self.entries = {int(number) - 1: Entry(**entry) for number, entry in saved["phases"].items()}
             self.log_versions = dict(saved["log_versions"])
         except (ValueError, TypeError, KeyError, AttributeError) as error:

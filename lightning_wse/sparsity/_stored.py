@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_wse._checks import wrong_version
 from lightning_wse.sparsity._kernels import Choice
 from lightning_wse.sparsity._linear import Linears
 from lightning_wse.sparsity._sparsifier import Sparsifier
@@ -45,10 +46,7 @@ def restore(sparsifier: Sparsifier, linears: Linears, entry: Any) -> None:
         sparsifier.step = max([0, *(int(each.get("step", 0)) for each in entry)])
     elif entry is not None:
         if entry.get("version") != VERSION:
-            raise ValueError(
-                f"The checkpoint's {KEY!r} entry has format version {entry.get('version')!r}, and this release reads "
-                f"version {VERSION}. Upgrade lightning-wse."
-            )
+            raise ValueError(wrong_version(f"The checkpoint's {KEY!r} entry", entry.get("version"), VERSION))
         sparsifier.step, sparsifier.seed = entry["step"], entry["seed"]
         linears.choices = {name: (Choice(*map(bool, flags)), at) for name, (*flags, at) in entry["kernels"].items()}
         for name, own in sparsifier.weights.items():

@@ -11,6 +11,7 @@ from typing import Any
 import lightning.pytorch as pl
 import torch.distributed as dist
 
+from lightning_wse._checks import wrong_version
 from lightning_wse.callbacks import Callback, LoadCheckpointStates
 from lightning_wse.callbacks._checkpoint import Checkpoint
 from lightning_wse.models._description import add_entry, inherit_origin, read_entry
@@ -218,8 +219,5 @@ def _own_entry(state: State, source: str) -> State:
         raise CheckpointError.about(source, f"it is not a trainer's checkpoint. Its entries are {list(state)[:8]}.")
     own = state.get(KEY, {})
     if own and own.get("version") != VERSION:
-        problem = (
-            f"its entry {KEY!r} has format version {own.get('version')}, and this release reads version {VERSION}."
-        )
-        raise CheckpointError.about(source, f"{problem} Upgrade lightning-wse.")
+        raise CheckpointError.about(source, wrong_version(f"its entry {KEY!r}", own.get("version"), VERSION))
     return own
