@@ -8,7 +8,7 @@ from lightning_wse.data._base import DataProcessor
 from lightning_wse.data._loader import BatchLoader
 from lightning_wse.data._processor import GptHDF5MapDataProcessor
 
-_SPLIT_OF_STAGE = {"fit": "train", "validate": "val", "test": "test", "predict": "predict"}
+SPLIT_OF_STAGE = {"fit": "train", "validate": "val", "test": "test", "predict": "predict"}
 
 
 class ProcessorDataModule(LightningDataModule):
@@ -75,9 +75,9 @@ class ProcessorDataModule(LightningDataModule):
             train._use_seed(seed)
 
     def _splits(self, stage: str) -> list[str]:
-        if stage not in _SPLIT_OF_STAGE:
-            raise ValueError(f"stage is {stage!r}, and must be one of {', '.join(_SPLIT_OF_STAGE)}.")
-        return [_SPLIT_OF_STAGE[stage], *["val"] * (stage == "fit" and bool(self._processors["val"]))]
+        if stage not in SPLIT_OF_STAGE:
+            raise ValueError(f"stage is {stage!r}, and must be one of {', '.join(SPLIT_OF_STAGE)}.")
+        return [SPLIT_OF_STAGE[stage], *["val"] * (stage == "fit" and bool(self._processors["val"]))]
 
     def _loader(self, split: str) -> Any:
         # Kept, so that training holds its place when Lightning asks for the loader again.

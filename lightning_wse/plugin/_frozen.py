@@ -14,6 +14,7 @@ from torch import Tensor
 from lightning_wse._checks import wrong_version
 from lightning_wse.formats._mdl_layout import DTYPES
 from lightning_wse.plugin._checkpoint_reader import CheckpointError
+from lightning_wse.plugin._precision import TRUE_PRECISIONS
 from lightning_wse.streaming import _torch
 from lightning_wse.streaming._tensors import address_of, is_plain
 
@@ -21,7 +22,6 @@ KEY = "wse_frozen"
 _VERSION = 1
 # WeightAveraging saves the average as the first of these, and the model's own weights as the second.
 _SECTIONS = ("state_dict", "current_model_state")
-_TRUE_PRECISIONS = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
 _PIECE = 2**19  # Elements.
 
 Fingerprint = dict[str, Any]
@@ -38,7 +38,7 @@ class Base:
         self.module = weakref.ref(module)
         self._trainable: set[str] = set()
         # Lightning converts the model to a true precision only after it has loaded a checkpoint.
-        dtype = _TRUE_PRECISIONS.get(precision)
+        dtype = TRUE_PRECISIONS.get(precision)
         self._fingerprints = {
             key: _fingerprint(weight, dtype if dtype and weight.is_floating_point() else weight.dtype)
             for key, weight in _parameters(module).items()

@@ -11,6 +11,9 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning_wse.plugin._patching import mixed
 from lightning_wse.wafer._products import is_slow, widening
 
+# The precisions under which Lightning converts the weights themselves.
+TRUE_PRECISIONS = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
+
 
 def precision_for(device: torch.device, plugin: Precision) -> Precision:
     """Lightning autocasts for CUDA under any accelerator but the string "cpu", which on a CPU casts nothing."""

@@ -17,7 +17,7 @@ from lightning_wse._schema import unknown
 from lightning_wse.data import ScheduledDataModule
 from lightning_wse.models import PretrainedLanguageModel
 from lightning_wse.plugin._building import born_in_memoryx
-from lightning_wse.plugin._precision import widen_if_slow
+from lightning_wse.plugin._precision import TRUE_PRECISIONS, widen_if_slow
 from lightning_wse.recipe import _yaml
 from lightning_wse.recipe._checkpoint import saved_model_config
 from lightning_wse.recipe._errors import UsageError, under_key
@@ -38,7 +38,6 @@ _OWN_SECTIONS = {
     "batches": "The arguments of ScheduledDataModule, which then decides the batches of `data`.",
     "env_vars": "Environment variables for the run.",
 }
-_TRUE_PRECISIONS = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
 
 
 class Builder(LightningCLI):
@@ -101,10 +100,14 @@ class Builder(LightningCLI):
         return getattr(__import__(module, fromlist=[name]), name)
 
     @property
+    def streams(self) -> bool:
+        return str(getattr(self.config.trainer.strategy, "class_path", "")).endswith(".WSEStrategy")
+
+    @property
     def true_dtype(self) -> torch.dtype | None:
         """What the Trainer converts the weights to, if it does."""
         precision = str(self.config.trainer.precision)
-        return _TRUE_PRECISIONS.get("64-true" if precision == "64" else precision)
+        return TRUE_PRECISIONS.get("64-true" if precision == "64" else precision)
 
     def seed(self, offset: int = 0) -> None:
         if self.config.seed_everything is not False:

@@ -11,10 +11,11 @@ from pathlib import Path
 
 from lightning_wse._atomic import atomic_write
 from lightning_wse.recipe import _yaml
-from lightning_wse.recipe._check import Outline, check_together, outline
+from lightning_wse.recipe._check import outline
 from lightning_wse.recipe._errors import UsageError
 from lightning_wse.recipe._exports import check_export_paths
 from lightning_wse.recipe._forecast import forecasts
+from lightning_wse.recipe._outline import Outline
 from lightning_wse.recipe._phase import Phase, notify
 from lightning_wse.recipe._plan import as_table
 from lightning_wse.recipe._recipe import Recipe
@@ -23,6 +24,7 @@ from lightning_wse.recipe._run import Run
 from lightning_wse.recipe._save_config import SaveNumberedConfig
 from lightning_wse.recipe._self_managed import SelfManagedRun
 from lightning_wse.recipe._self_managed_check import check_succession, without_effect
+from lightning_wse.recipe._succession import check_together
 from lightning_wse.trainer._trainer import notice_of
 from lightning_wse.wafer._page import page
 from lightning_wse.wafer._projection import MOST_SYSTEMS

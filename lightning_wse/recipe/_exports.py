@@ -11,8 +11,8 @@ from lightning.pytorch import Trainer
 
 from lightning_wse.callbacks import ExportToHuggingFace, PeriodicExport, RollingCheckpoints
 from lightning_wse.plugin._patching import swapped
-from lightning_wse.recipe._check import Outline
 from lightning_wse.recipe._errors import UsageError, describe_mistake
+from lightning_wse.recipe._outline import Outline
 from lightning_wse.recipe._record import Record
 
 
@@ -21,7 +21,7 @@ def check_exports(outlines: Sequence[Outline]) -> None:
     for outline in outlines:
         for export in _exports_of(outline):
             with outline.phase.placing_errors():
-                export._check(_owner(outline).model if outline.phase.keeps_own_checkpoints else outline.model)
+                export._check(outline.trained)
     check_export_paths(outlines)
 
 
@@ -87,17 +87,13 @@ def holding_failures(trainer: Trainer, checkpoint: Path) -> Iterator[None]:
         raise UsageError(f"ExportToHuggingFace: {message} {kept}") from error
 
 
-def _owner(outline: Outline) -> Any:
-    return outline.model._owner if outline.phase.keeps_own_checkpoints else outline.trainer
-
-
 def _among(owner: Any) -> list[ExportToHuggingFace]:
     return [each for each in owner.callbacks if isinstance(each, ExportToHuggingFace)]
 
 
 def _exports_of(outline: Outline) -> list[ExportToHuggingFace]:
     runs = outline.phase.command == "fit" and not outline.trainer.fast_dev_run  # type: ignore[attr-defined]
-    return _among(_owner(outline)) if runs else []
+    return _among(outline.owner or outline.trainer) if runs else []
 
 
 def _command(export: ExportToHuggingFace, checkpoint: str) -> str:

@@ -11,8 +11,8 @@ from lightning_wse.callbacks._flags import MICRO_BATCH_SIZE, UNSET, flag
 from lightning_wse.callbacks._jobs import job_of
 from lightning_wse.callbacks._micro_batches import largest_fitting
 from lightning_wse.callbacks._workloads import Uncountable, is_ours, workload_of
-from lightning_wse.recipe._check import Outline
 from lightning_wse.recipe._errors import UsageError, under_key
+from lightning_wse.recipe._outline import Outline
 from lightning_wse.recipe._plan import footprint_of, plan_of, ranks_on_node
 from lightning_wse.recipe._sample import accumulation_of, sample_of, steps_of
 from lightning_wse.recipe._self_managed_check import follows, module_of
@@ -49,11 +49,7 @@ def forecasts(outlines: Sequence[Outline], system: str | None, num_csx: int | No
 
 
 def _forecast(outline: Outline, system: str | None, num_csx: int | None, first_step: int) -> Forecast:
-    plan, trainer, owner = (
-        plan_of(outline),
-        outline.phase.builder.config.trainer,
-        getattr(outline.model, "_owner", None),
-    )
+    plan, trainer, owner = plan_of(outline), outline.phase.builder.config.trainer, outline.owner
     model, callbacks = outline.trained, outline.callbacks
     command, setup, state = outline.command, _setup_of(outline), footprint_of(plan)
     ranks = setup.ranks * trainer.num_nodes
@@ -111,13 +107,12 @@ def _setup_of(outline: Outline) -> _local.Setup:
     on_cpu = "cpu" in (trainer.accelerator, _arguments(trainer.accelerator).get("device"))
     device = torch.device("cpu" if on_cpu or not torch.cuda.is_available() else "cuda")
     budget = strategy.get("device_budget") and parse_size(strategy["device_budget"], "device_budget")
-    own = getattr(getattr(outline.model, "_owner", None), "precision", None)
+    own = getattr(outline.owner, "precision", None)
     is_half = "16" in str(trainer.precision) or getattr(own, "_autocast_type", None)
-    streams = str(getattr(trainer.strategy, "class_path", "")).endswith(".WSEStrategy")
     return _local.Setup(
         device=device,
         dtype=torch.bfloat16 if is_half and device.type == "cuda" else torch.float32,
-        tier=strategy.get("memoryx", "auto") if streams else None,
+        tier=strategy.get("memoryx", "auto") if outline.phase.builder.streams else None,
         folder=Path(folder).expanduser().resolve() if (folder := strategy.get("memoryx_dir")) else None,
         budget=budget or default_budget(device),
         host_cap=budget if device.type == "cpu" else None,

@@ -20,7 +20,8 @@ from lightning_wse.plugin._checkpoint_reader import CheckpointError, check_kind
 from lightning_wse.plugin._lightning import phases as loops
 from lightning_wse.plugin._patching import swapped
 from lightning_wse.recipe import _optimizer_state
-from lightning_wse.recipe._check import Outline, freeze, shapes_of
+from lightning_wse.recipe._freezing import freeze
+from lightning_wse.recipe._outline import Outline, shapes_of
 from lightning_wse.recipe._settings import data_digests
 from lightning_wse.recipe._weights import Heir, off_the_file
 from lightning_wse.sparsity import _stored

@@ -1,4 +1,4 @@
-"""Shortens jsonargparse's errors, which list a failure for every type that an option could have had."""
+"""Keeps messages short. jsonargparse's errors list a failure for every type that an option could have had."""
 
 import re
 from collections.abc import Iterable
@@ -62,3 +62,7 @@ def condense(message: str) -> str:
                 complaint = f"expected {match[1] or f'one of {match[2]}'}" + (f", got {match[3]}" if match[3] else "")
             return f"{'.'.join(keys)}: {complaint}{'' if _OWNED.fullmatch(complaint) else owner}"
     return message
+
+
+def first_few(names: list[str]) -> str:
+    return ", ".join([*names[:3], "..."] if len(names) > 3 else names)

@@ -9,10 +9,9 @@ from torch.optim import Optimizer
 
 from lightning_wse.callbacks._jobs import densities_of
 from lightning_wse.plugin._strategy import copied_bytes
-from lightning_wse.recipe._check import Outline
-from lightning_wse.streaming._footprint import Footprint, state_bytes
-from lightning_wse.streaming._optimizer import needed_whole
-from lightning_wse.streaming._pattern import MOST_DENSITY, mask_bytes
+from lightning_wse.recipe._outline import Outline
+from lightning_wse.streaming._footprint import Footprint, compact_densities, state_bytes
+from lightning_wse.streaming._pattern import mask_bytes
 from lightning_wse.streaming._sizes import format_size
 from lightning_wse.streaming._tensors import tensors_in
 
@@ -64,13 +63,11 @@ def plan_of(outline: Outline) -> dict[str, Any]:
 
 def _sparse_weights(outline: Outline, optimizers: Sequence[Optimizer]) -> dict[Tensor, float | None]:
     """Each one's greatest density, or None if it is only masked."""
-    model, loop = outline.trained, getattr(getattr(outline.model, "_owner", None), "loop", outline.trainer)
-    whole = needed_whole(optimizers)
+    model, loop = outline.trained, outline.owner.loop if outline.owner else outline.trainer
     found = densities_of(model, outline.callbacks, max(getattr(loop, "max_steps", None) or 0, 0))
     greatest = {model.get_parameter(name): density for name, (_, density) in found.items()}
-    return {
-        each: None if id(each) in whole or density > MOST_DENSITY else density for each, density in greatest.items()
-    }
+    compact = compact_densities({id(each): density for each, density in greatest.items()}, optimizers)
+    return {each: compact.get(id(each)) for each in greatest}
 
 
 def footprint_of(plan: dict[str, Any]) -> Footprint:

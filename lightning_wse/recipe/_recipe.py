@@ -13,16 +13,9 @@ from lightning_wse.recipe._arguments import recipes_and_options, take
 from lightning_wse.recipe._builder import TRAINER_COMMANDS, Builder
 from lightning_wse.recipe._errors import UsageError, placed
 from lightning_wse.recipe._limits import MAX_PHASES
+from lightning_wse.recipe._overrides import merging_mappings, replacing_classes
 from lightning_wse.recipe._parser import Layer
-from lightning_wse.recipe._phase import (
-    OWN_KEYS,
-    Phase,
-    check_own_keys,
-    label_of,
-    merging_mappings,
-    notify,
-    replacing_classes,
-)
+from lightning_wse.recipe._phase import OWN_KEYS, Phase, check_own_keys, label_of, notify
 from lightning_wse.simple_train import SimpleTrainConfig
 
 _PRINT_FLAGS = ("skip_default", "skip_unset")

@@ -17,16 +17,17 @@ from lightning_wse.plugin._lightning import phases as loops
 from lightning_wse.plugin._patching import swapped
 from lightning_wse.recipe import _progress
 from lightning_wse.recipe._backend import Backend, Boundaries, lock
-from lightning_wse.recipe._check import Outline, compare_settings, compare_weights, shapes_of
 from lightning_wse.recipe._errors import UsageError, under_key
 from lightning_wse.recipe._exports import check_exports, holding_failures, tell_of_absent_exports
 from lightning_wse.recipe._handover import KEY, Handover, end_phase, read_checkpoint
 from lightning_wse.recipe._logs import OneLog
+from lightning_wse.recipe._outline import Outline, shapes_of
 from lightning_wse.recipe._phase import Phase, notify
 from lightning_wse.recipe._recipe import Recipe
 from lightning_wse.recipe._record import Entry, Record
 from lightning_wse.recipe._save_config import SaveNumberedConfig
 from lightning_wse.recipe._settings import changed_keys, flat_settings, is_circumstance, is_limit
+from lightning_wse.recipe._succession import compare_settings, compare_weights
 
 _SAVES_KEPT = 4
 

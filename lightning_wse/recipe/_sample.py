@@ -13,9 +13,10 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lightning_wse.callbacks._workloads import Uncountable
 from lightning_wse.data import DataProcessor, GptHDF5MapDataProcessor, ProcessorDataModule, ScheduledDataModule
+from lightning_wse.data._data_module import SPLIT_OF_STAGE
 from lightning_wse.loggers._rates import samples_in
 from lightning_wse.models._shape import longest_sequence
-from lightning_wse.recipe._check import LOADERS, Outline
+from lightning_wse.recipe._outline import Outline
 from lightning_wse.streaming._tensors import map_tensors
 
 
@@ -28,7 +29,7 @@ class Sample(NamedTuple):
 
 
 def sample_of(outline: Outline, ranks: int) -> Sample:
-    split = LOADERS[outline.command]
+    split = SPLIT_OF_STAGE[outline.command]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The real loaders repeat them.
         if isinstance(outline.data, ScheduledDataModule):
@@ -110,18 +111,18 @@ def _own_batch(outline: Outline, hook: str) -> tuple[Any, int | None]:
 def accumulation_of(outline: Outline) -> int:
     if outline.command != "fit":
         return 1
-    owner = getattr(outline.model, "_owner", None)
+    owner = outline.owner
     return int(owner.grad_accum.grad_accum_steps if owner else outline.trainer.accumulate_grad_batches)
 
 
 def steps_of(outline: Outline, batches: int | None, first: int) -> int | None:
     """Of a phase that starts at the global step ``first``. None if that takes the length of data that is not here."""
-    trainer, command, owner = outline.trainer, outline.command, getattr(outline.model, "_owner", None)
+    trainer, command, owner = outline.trainer, outline.command, outline.owner
     if owner is not None:
         if command != "fit":
             return owner.loop.eval_steps or batches
         return None if owner.loop.num_epochs and not batches else owner.loop._steps(first, batches)
-    limit = getattr(trainer, f"limit_{LOADERS[command]}_batches")
+    limit = getattr(trainer, f"limit_{SPLIT_OF_STAGE[command]}_batches")
     batches = min(limit, batches or limit) if isinstance(limit, int) else batches and int(limit * batches)
     if command != "fit":
         return batches

@@ -10,8 +10,9 @@ from lightning.pytorch import Trainer
 
 from lightning_wse.recipe import _self_managed_progress as progress
 from lightning_wse.recipe._backend import Backend, Boundaries, lock
-from lightning_wse.recipe._check import Outline, freeze
 from lightning_wse.recipe._exports import check_exports, tell_of_absent_exports
+from lightning_wse.recipe._freezing import freeze
+from lightning_wse.recipe._outline import Outline
 from lightning_wse.recipe._phase import Phase, notify
 from lightning_wse.recipe._recipe import Recipe
 from lightning_wse.recipe._record import Entry, Record

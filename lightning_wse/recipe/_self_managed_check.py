@@ -14,8 +14,9 @@ from lightning_wse.models._decoder import Decoder
 from lightning_wse.models._description import describe
 from lightning_wse.models._embedding import check_length
 from lightning_wse.plugin._checkpoint_reader import CheckpointError
-from lightning_wse.recipe._check import Outline, compare_settings
 from lightning_wse.recipe._errors import UsageError, under_key
+from lightning_wse.recipe._outline import Outline
+from lightning_wse.recipe._succession import compare_settings
 from lightning_wse.streaming._machine import default_folder
 from lightning_wse.trainer import ModelZooModule, _entries
 
@@ -127,7 +128,7 @@ def without_effect(outlines: Sequence[Outline]) -> list[str]:
     """The settings of all phases that have none."""
     found = []
     for outline in outlines:
-        trainer = outline.phase.builder.config.trainer
-        streams = str(getattr(trainer.strategy, "class_path", "")).endswith(".WSEStrategy")
-        found += module_of(outline)._notices(has_float16=streams or trainer.accelerator in ("cuda", "gpu"))
+        builder = outline.phase.builder
+        has_float16 = builder.streams or builder.config.trainer.accelerator in ("cuda", "gpu")
+        found += module_of(outline)._notices(has_float16=has_float16)
     return found

@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 
 from lightning_wse.recipe import _progress
-from lightning_wse.recipe._check import Outline
+from lightning_wse.recipe._outline import Outline
 from lightning_wse.recipe._record import Entry, Record
 from lightning_wse.recipe._self_managed_check import module_of
 from lightning_wse.recipe._settings import Flat, changed_keys, digest, flat_settings, is_circumstance

@@ -40,9 +40,8 @@ class Footprint:
         """
         stored = [parameter for parameter in parameters if is_plain(parameter) or parameter.is_meta]
         trainable = {id(parameter): parameter for parameter in stored if parameter.requires_grad and optimizers}
-        whole = needed_whole(optimizers)
         densities = densities or {}
-        compact = {key: density for key, density in densities.items() if density <= MOST_DENSITY and key not in whole}
+        compact = compact_densities(densities, optimizers)
         return cls(
             masks=sum(mask_bytes(each, compact.get(id(each))) for each in stored if id(each) in densities),
             parameters=sum(parameter.numel() for parameter in stored),
@@ -74,6 +73,12 @@ class Footprint:
         parts |= {"copies of weights": self.copies, "masks": self.masks}
         listed = ", ".join(f"{name} {format_size(nbytes)}" for name, nbytes in parts.items() if nbytes)
         return f"{format_size(self.total)} ({listed})" if listed else format_size(0)
+
+
+def compact_densities(densities: Mapping[int, float], optimizers: Sequence[Optimizer]) -> dict[int, float]:
+    """Of the sparse weights, by id, those whose gradient and state are kept for the live entries alone."""
+    whole = needed_whole(optimizers)
+    return {key: density for key, density in densities.items() if density <= MOST_DENSITY and key not in whole}
 
 
 @functools.singledispatch
