@@ -15,6 +15,7 @@ from lightning_wse.callbacks._bridge_checks import check_hooks, overrides, split
 from lightning_wse.callbacks._bridge_parts import Parts
 from lightning_wse.callbacks._bridge_steps import Steps
 from lightning_wse.callbacks._bridge_validation import Validation
+from lightning_wse.callbacks._notices import idle_settings, notice_of
 from lightning_wse.callbacks._outputs import as_outputs
 from lightning_wse.callbacks._plain_view import Batch, PlainView, Turn, loss_in
 from lightning_wse.loggers._base import watchers
@@ -267,9 +268,9 @@ class Bridge:
 
 
 def _announce(view: PlainView) -> None:
-    notices = [notice for each in view.get_callbacks(Callback) for notice in getattr(each, "notices", list)()]
+    notices = idle_settings(view.get_callbacks(Callback))
     if notices and view._is_global_zero:
-        view.logger.info("These settings have no effect here: %s.", "; ".join(dict.fromkeys(notices)))
+        view.logger.info(notice_of(notices))
 
 
 def _carefully(work: Callable[..., Any], *args: Any) -> None:

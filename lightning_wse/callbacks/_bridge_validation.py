@@ -8,6 +8,7 @@ import torch
 from lightning_wse.callbacks._outputs import as_outputs
 from lightning_wse.callbacks._plain_view import Batch, PlainView, Turn
 from lightning_wse.plugin._lightning import progress
+from lightning_wse.plugin._patching import evaluating
 
 
 class Validation:
@@ -78,9 +79,7 @@ class Validation:
     def finish_fit(self) -> None:
         """A validation callback sees the final weights, even if Lightning does not validate them."""
         if self._view.validation_callbacks and not self._ran_last:
-            for module in self._view.model.modules():
-                self._all.callback(setattr, module, "training", module.training)
-            self._view.model.eval()
+            self._all.enter_context(evaluating(self._view.model))
             self._enter([])
             with torch.no_grad():
                 self._leave(is_last=True)

@@ -26,8 +26,8 @@ from lightning_wse.evals import _ranks, _subject
 from lightning_wse.evals._runner import Runner
 from lightning_wse.evals._tokens import Tokens
 from lightning_wse.plugin._lightning.monitors import MONITORS, judging_only
-from lightning_wse.plugin._patching import swapped
-from lightning_wse.plugin._strategy import WSEStrategy
+from lightning_wse.plugin._patching import evaluating, swapped
+from lightning_wse.plugin._strategy import engine_of
 
 _RESIDENT_BUDGET = 2**28
 _SHARDING = (strategies.FSDPStrategy, strategies.ModelParallelStrategy)
@@ -170,7 +170,7 @@ class Harness(ValidationCallback):
         length = self._max_length or subject.max_length or 2048
         if length > (subject.max_length or length):
             raise ValueError(f"max_sequence_length is {length}, and the model has {subject.max_length} positions.")
-        engine = strategy._engine if isinstance(strategy, WSEStrategy) else None
+        engine = engine_of(strategy)
 
         @contextlib.contextmanager
         def computing() -> Iterator[None]:
@@ -225,10 +225,7 @@ class Harness(ValidationCallback):
             lightning: Any = trainer._lightning
             within_forward(lightning.strategy.model, runner.subject.model, work)
 
-        with isolate_rng(), averaged(trainer._lightning), contextlib.ExitStack() as stack:
-            for module in trainer.model.modules():
-                stack.callback(setattr, module, "training", module.training)
-            trainer.model.eval()
+        with isolate_rng(), averaged(trainer._lightning), evaluating(trainer.model):
             _ranks.together(work_on_shards if runner.is_sharded else work)
         # Outside a batch, every step logs.
         with (

@@ -8,7 +8,6 @@ from torch.optim import Optimizer
 
 from lightning_wse._checks import check_choice
 from lightning_wse.callbacks._base import Callback
-from lightning_wse.callbacks._plain_view import PlainView
 from lightning_wse.callbacks._view import TrainerView
 
 
@@ -41,5 +40,4 @@ class LogOptimizerParamGroup(Callback):
 
 def _groups(trainer: TrainerView) -> list[dict[str, Any]]:
     """The numbers run on through a plain Trainer's further optimizers."""
-    optimizers = trainer.lightning.optimizers if isinstance(trainer, PlainView) else [trainer.optimizer]
-    return [group for optimizer in optimizers if optimizer is not None for group in optimizer.param_groups]
+    return [group for optimizer in trainer._optimizers for group in optimizer.param_groups]

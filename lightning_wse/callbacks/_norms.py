@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_wse.callbacks._view import TrainerView
-from lightning_wse.plugin._strategy import WSEStrategy
+from lightning_wse.plugin._strategy import engine_of
 from lightning_wse.streaming._compact import stored
 from lightning_wse.streaming._engine import Engine
 from lightning_wse.streaming._norms import sum_of_squares
@@ -22,8 +22,8 @@ _CLIPPING = "clipping"
 
 def streaming_engine(trainer: TrainerView | pl.Trainer) -> Engine | None:
     """None where the tensors are already where the computing is done."""
-    strategy = getattr(trainer._lightning if isinstance(trainer, TrainerView) else trainer, "strategy", None)
-    return strategy._engine if isinstance(strategy, WSEStrategy) and strategy._engine.streams else None
+    engine = engine_of(getattr(trainer._lightning if isinstance(trainer, TrainerView) else trainer, "strategy", None))
+    return engine if engine is not None and engine.streams else None
 
 
 def squares(

@@ -79,6 +79,10 @@ class PlainView(TrainerView):
         return next(iter(self.lightning.optimizers), None)
 
     @property
+    def _optimizers(self) -> list[torch.optim.Optimizer]:
+        return self.lightning.optimizers
+
+    @property
     def schedulers(self) -> list[Any]:
         return [config.scheduler for config in self.lightning.lr_scheduler_configs]
 

@@ -12,7 +12,7 @@ from lightning_wse.callbacks._plain_view import PlainView
 from lightning_wse.callbacks._view import TrainerView
 from lightning_wse.callbacks._workloads import length_of
 from lightning_wse.loggers._rates import samples_in
-from lightning_wse.plugin._strategy import WSEStrategy
+from lightning_wse.plugin._strategy import engine_of
 from lightning_wse.sparsity import SparsityAlgorithm, _stored
 from lightning_wse.sparsity._configuration import assigned, configure
 from lightning_wse.sparsity._linear import Linears
@@ -69,8 +69,7 @@ class SparsityCallback(Callback):
 
     def _joined(self, trainer: TrainerView) -> Sparsifier:
         strategy = getattr(trainer._lightning, "strategy", None)
-        own = getattr(trainer, "_engine", None)
-        self._sparsifier.engine = strategy._engine if isinstance(strategy, WSEStrategy) else own
+        self._sparsifier.engine = engine_of(strategy) or getattr(trainer, "_engine", None)
         if self._inherited:
             inherited, self._inherited = self._inherited, {}
             self._load(inherited.get(_stored.MASKS, {}), inherited.get(_stored.KEY))
@@ -81,10 +80,10 @@ class SparsityCallback(Callback):
 
     def _expect(self, trainer: TrainerView, steps: int | None) -> None:
         """Before the engine makes room for the run."""
-        if isinstance(strategy := getattr(trainer._lightning, "strategy", None), WSEStrategy):
+        if engine := engine_of(getattr(trainer._lightning, "strategy", None)):
             greatest = {each: each._densities(steps)[1] for each in self._algorithms}
             for own in self._sparsifier.weights.values():
-                strategy._engine.densities[id(own.weight)] = own.density if own.has_mask else greatest[own.algorithm]
+                engine.densities[id(own.weight)] = own.density if own.has_mask else greatest[own.algorithm]
 
     def on_enter_fit(self, trainer: TrainerView, stack: contextlib.ExitStack, train: Any, val: Any, loop: Any) -> None:
         if isinstance(trainer, PlainView):
@@ -92,8 +91,7 @@ class SparsityCallback(Callback):
 
     def on_enter_train(self, trainer: TrainerView, stack: contextlib.ExitStack, *_: Any) -> None:
         assert self._parts is not None
-        optimizers = trainer.lightning.optimizers if isinstance(trainer, PlainView) else [trainer.optimizer]
-        stack.enter_context(self._joined(trainer).training(optimizers))  # type: ignore[arg-type]
+        stack.enter_context(self._joined(trainer).training(trainer._optimizers))
         stack.enter_context(self._parts[1].running())
 
     def on_enter_validate(self, trainer: TrainerView, stack: contextlib.ExitStack, *_: Any) -> None:

@@ -94,6 +94,10 @@ class TrainerView(abc.ABC):
         """In a hook that ends a batch, its loss over all ranks; in training, over the whole accumulation so far."""
 
     @property
+    def _optimizers(self) -> list[Optimizer]:
+        return [] if self.optimizer is None else [self.optimizer]
+
+    @property
     def _work_dir(self) -> Path:
         """For the files of the current training segment or validation. It exists, on global rank 0."""
         return self.artifact_dir

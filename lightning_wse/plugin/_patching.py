@@ -5,6 +5,8 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
+from torch.nn import Module
+
 
 @contextlib.contextmanager
 def swapped(owner: object, **values: Any) -> Iterator[None]:
@@ -36,3 +38,15 @@ def extended(owner: object, mixin: type, **values: Any) -> Iterator[None]:
             yield
     finally:
         owner.__class__ = base
+
+
+@contextlib.contextmanager
+def evaluating(model: Module) -> Iterator[None]:
+    """Afterwards each module has its own mode again, which `train` would not give it."""
+    modes = [(each, each.training) for each in model.modules()]
+    try:
+        model.eval()
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training

@@ -229,6 +229,10 @@ class WSEStrategy(Support, ExactResume, Checkpoints):
         return {**super().__getstate__(), "_started_engine": None}
 
 
+def engine_of(strategy: object) -> Engine | None:
+    return strategy._engine if isinstance(strategy, WSEStrategy) else None
+
+
 # Lightning accepts a compiled module only under its own strategies.
 SingleDeviceStrategy.register(WSEStrategy)
 StrategyRegistry.register("wse", WSEStrategy, description="Weight streaming from host memory or disk", override=True)

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from lightning_wse._atomic import atomic_write
+from lightning_wse.callbacks._notices import notice_of
 from lightning_wse.recipe import _yaml
 from lightning_wse.recipe._check import outline
 from lightning_wse.recipe._errors import UsageError
@@ -25,7 +26,6 @@ from lightning_wse.recipe._save_config import SaveNumberedConfig
 from lightning_wse.recipe._self_managed import SelfManagedRun
 from lightning_wse.recipe._self_managed_check import check_succession, without_effect
 from lightning_wse.recipe._succession import check_together
-from lightning_wse.trainer._trainer import notice_of
 from lightning_wse.wafer._page import page
 from lightning_wse.wafer._projection import MOST_SYSTEMS
 from lightning_wse.wafer._report import as_text

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from lightning_wse.callbacks import SparsityCallback
 from lightning_wse.callbacks._base import Outputs
 from lightning_wse.plugin._lightning import steering
-from lightning_wse.plugin._patching import swapped
+from lightning_wse.plugin._patching import evaluating, swapped
 from lightning_wse.trainer._data import Feed
 from lightning_wse.trainer._fit import Fit
 from lightning_wse.trainer._validation import Batches, Validation
@@ -112,19 +112,15 @@ class Adapter(pl.LightningModule):
 
     def _validate_now(self, validating: Validating) -> None:
         """For a hook that validates, inside a run that Lightning is already iterating."""
-        strategy, modes = self.trainer.strategy, [(each, each.training) for each in self.modules()]
-        with swapped(self, _validation=validating()):
+        strategy = self.trainer.strategy
+        with swapped(self, _validation=validating()), evaluating(self):
             assert self._validation is not None
             batches = self._validation[1]
-            self.eval()
             try:
                 for batch in batches:
                     strategy.validation_step(strategy.batch_to_device(batch))
             except Exception as error:
                 batches.throw(error)
-            finally:
-                for module, training in modes:
-                    module.training = training
 
     def teardown(self, stage: str) -> None:
         self._scope.close()

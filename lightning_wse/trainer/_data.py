@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -161,3 +161,19 @@ def _share(loader: Any, batch: Any) -> Any:
         return tensor.chunk(ranks)[distributed.get_rank()] if tensor.dim() else tensor
 
     return apply_to_collection(batch, Tensor, part)
+
+
+def loaders_in(value: Any) -> list[Any]:
+    """A list holds loaders, unless its items are batches."""
+    items = as_list(value)
+    return [value] if any(map(_is_batch, items)) else items
+
+
+def _is_batch(item: Any) -> bool:
+    """torch collates a sample's parts into a list."""
+    is_collated = isinstance(item, list) and any(isinstance(each, torch.Tensor) for each in item)
+    return is_collated or isinstance(item, (Mapping, tuple, torch.Tensor))
+
+
+def as_list(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, (list, tuple)) else [value]

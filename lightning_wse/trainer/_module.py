@@ -19,10 +19,12 @@ from lightning_wse.optim import OptimizerFactory
 from lightning_wse.plugin._lightning import steering
 from lightning_wse.trainer import _defaults
 from lightning_wse.trainer._adapter import Adapter
+from lightning_wse.trainer._data import loaders_in
 from lightning_wse.trainer._fit import Fit
 from lightning_wse.trainer._phase import PhaseContext
+from lightning_wse.trainer._sources import check_exists
 from lightning_wse.trainer._state import KEY, State
-from lightning_wse.trainer._trainer import Trainer, _check_exists, _loaders
+from lightning_wse.trainer._trainer import Trainer
 
 AUTOLOAD = "autoload"
 _ENTRIES = ("model", "optimizer", "schedulers", "global_step", "dataloader", "grad_scaler", "sparsity", "__metadata__")
@@ -160,7 +162,7 @@ class ModelZooModule(Adapter):
             raise ValueError(f"A Model Zoo trainer has no `{command}`. Use fit, validate or validate_all.")
         if command == "fit":
             owner._check_fit()
-        return [] if owner.optimizer is None else [owner.optimizer]
+        return owner._optimizers
 
     def _begin_phase(self, phase: PhaseContext, ckpt_paths: Sequence[str]) -> None:
         """``ckpt_paths``, if there are any, replace the module's own."""
@@ -192,7 +194,7 @@ class ModelZooModule(Adapter):
         owner.call("pre_setup")
         owner._set_up()
         train, validation = steering.take_over_loaders(lightning)
-        loaders, ckpt_path = _loaders(validation), ... if self._ckpt_path == AUTOLOAD else self._ckpt_path
+        loaders, ckpt_path = loaders_in(validation), ... if self._ckpt_path == AUTOLOAD else self._ckpt_path
         if command == "fit":
             self._fit = Fit(owner, train, loaders, self._load, phase.identity, phase.must_save)
         elif command == "validate_all":
@@ -200,7 +202,7 @@ class ModelZooModule(Adapter):
         elif len(loaders) != 1:
             raise ValueError(f"validate takes exactly one loader, and has {len(loaders)}. Use validate_all.")
         else:
-            _check_exists(ckpt_path)
+            check_exists(ckpt_path)
             self._validating = owner._validating_one(loaders[0], ckpt_path, None)
         super().setup(stage)
 
@@ -210,7 +212,7 @@ class ModelZooModule(Adapter):
         if phase.restart and (own := self._newest_of_this_phase()):
             owner._load(own, restart=True)
         elif self._ckpt_path != AUTOLOAD:
-            _check_exists(self._ckpt_path)
+            check_exists(self._ckpt_path)
             owner._load(self._ckpt_path)
         elif phase.checkpoint:
             owner._follows_a_phase = True

@@ -25,7 +25,7 @@ from lightning_wse.models._zoo_model import ZooModel
 from lightning_wse.models._zoo_models import DecoderModel
 from lightning_wse.plugin._lightning.hooks import call_hook
 from lightning_wse.plugin._patching import swapped
-from lightning_wse.plugin._strategy import WSEStrategy
+from lightning_wse.plugin._strategy import engine_of
 
 
 @dataclasses.dataclass
@@ -225,8 +225,8 @@ class Steps(TrainerView):
         return self.optimizer
 
     def _on_host(self, work: Callable[[], None]) -> None:
-        strategy = self._running and self._running.strategy
-        strategy._engine.on_host(work) if isinstance(strategy, WSEStrategy) else work()
+        engine = engine_of(self._running and self._running.strategy)
+        work() if engine is None else engine.on_host(work)
 
     def _loss_of_all_ranks(self, outputs: Outputs) -> Tensor | None:
         loss = outputs.get("loss")

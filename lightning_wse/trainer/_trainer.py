@@ -4,7 +4,7 @@ import atexit
 import contextlib
 import os
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import EllipsisType
 from typing import Any, cast
@@ -21,18 +21,20 @@ from lightning_wse.callbacks._checkpoint import Checkpoint
 from lightning_wse.callbacks._jobs import job_of
 from lightning_wse.callbacks._logging import Logging
 from lightning_wse.callbacks._loops import GradientAccumulation, LoopCallback, TrainingLoop, ValidationLoop
+from lightning_wse.callbacks._notices import idle_settings, notice_of
 from lightning_wse.callbacks._precision import Precision
 from lightning_wse.callbacks._workloads import workload_of
 from lightning_wse.loggers import Logger
 from lightning_wse.optim._build import build_schedulers
-from lightning_wse.plugin._strategy import WSEStrategy
+from lightning_wse.plugin._strategy import engine_of
 from lightning_wse.trainer import _backend, _defaults
 from lightning_wse.trainer._adapter import Adapter, Validating
-from lightning_wse.trainer._data import opened
+from lightning_wse.trainer._data import as_list, loaders_in, opened
 from lightning_wse.trainer._fit import Fit
 from lightning_wse.trainer._folders import Folders
+from lightning_wse.trainer._sources import Source, check_exists, matching
 from lightning_wse.trainer._state import Saving
-from lightning_wse.trainer._validation import Source, Validation, matching
+from lightning_wse.trainer._validation import Validation
 from lightning_wse.wafer._projection import project
 from lightning_wse.wafer._report import as_text
 
@@ -114,7 +116,7 @@ class Trainer(Saving):
         self._logging = _checked("logging", logging or Logging(), Logging)
         self._grad_accum = GradientAccumulation(getattr(self._loop, "grad_accum_steps", 1))
         self._machinery = (self._logging, self._precision, self._grad_accum, self._loop, self._checkpoint)
-        everything = _defaults.with_defaults(_as_list(callbacks), _defaults.CALLBACKS)
+        everything = _defaults.with_defaults(as_list(callbacks), _defaults.CALLBACKS)
         everything = everything if sparsity is None else [SparsityCallback(sparsity), *everything]
         for each in everything:
             if isinstance(_checked("callbacks", each, pl.Callback), pl.callbacks.Checkpoint):
@@ -124,7 +126,7 @@ class Trainer(Saving):
                 )
         self.callbacks = [each for each in everything if isinstance(each, Callback)]
         self._lightning_callbacks = [each for each in everything if not isinstance(each, Callback)]
-        loggers = _defaults.with_defaults(_as_list(loggers), _defaults.LOGGERS)
+        loggers = _defaults.with_defaults(as_list(loggers), _defaults.LOGGERS)
         self.loggers = [_checked("loggers", each, pl.loggers.Logger) for each in loggers]
         self.optimizer, self.schedulers = None, []
         self._notices: list[str] = []
@@ -134,9 +136,8 @@ class Trainer(Saving):
 
     def _join(self, lightning: pl.Trainer) -> None:
         """Takes its device and MemoryX from a Lightning Trainer, and makes this run's folders."""
-        streams = isinstance(lightning.strategy, WSEStrategy)
-        self._engine = lightning.strategy._engine if isinstance(lightning.strategy, WSEStrategy) else None
-        self._precision._choose(lightning.strategy.root_device, streams=streams)
+        self._engine = engine_of(lightning.strategy)
+        self._precision._choose(lightning.strategy.root_device, streams=self._engine is not None)
         self._folders = Folders(self.model_dir, writes=self._is_global_zero)
         self.summary_dir, self.artifact_dir = self._folders.summary, self._folders.artifacts
 
@@ -157,7 +158,7 @@ class Trainer(Saving):
         else:
             built = optimizer if isinstance(optimizer, Optimizer) else optimizer(self.model)
             self.optimizer = _checked("optimizer", built, Optimizer)
-            self.schedulers = build_schedulers(self.optimizer, _as_list(schedulers))
+            self.schedulers = build_schedulers(self.optimizer, as_list(schedulers))
         self._note_configuration()
 
     def _set_up(self) -> None:
@@ -167,7 +168,7 @@ class Trainer(Saving):
         _alive.add(self)
 
     def _without_effect(self) -> list[str]:
-        return self._notices + [name for each in self.all_callbacks for name in getattr(each, "notices", list)()]
+        return self._notices + idle_settings(self.all_callbacks)
 
     def _give_notice(self) -> None:
         if not self._notice_given and (names := self._without_effect()):
@@ -202,14 +203,14 @@ class Trainer(Saving):
             ckpt_path: What to start from. By default the newest checkpoint in `model_dir`; None loads nothing.
         """
         self._check_fit()
-        _check_exists(ckpt_path)
+        check_exists(ckpt_path)
 
         def load() -> None:
             self._load(self._autoloaded() if ckpt_path is ... else ckpt_path)
 
         if self.backend._settings.compile_only:
             self._log_projection(train_dataloader)
-        fit = Fit(self, train_dataloader, _loaders(val_dataloader), load)
+        fit = Fit(self, train_dataloader, loaders_in(val_dataloader), load)
         with holding(self.model_dir) if self._is_global_zero else contextlib.nullcontext():
             self._run("fit", Adapter(self, fit))
 
@@ -242,10 +243,10 @@ class Trainer(Saving):
         self, val_dataloader: Any = None, ckpt_path: Source | EllipsisType = ..., loop: ValidationLoop | None = None
     ) -> None:
         """One validation with one loader. `ckpt_path` is as in `fit`."""
-        if len(_loaders(val_dataloader)) != 1:
+        if len(loaders_in(val_dataloader)) != 1:
             raise ValueError("validate takes exactly one val_dataloader. For none or several, use validate_all.")
-        _check_exists(ckpt_path)
-        self._validate(self._validating_one(_loaders(val_dataloader)[0], ckpt_path, loop))
+        check_exists(ckpt_path)
+        self._validate(self._validating_one(loaders_in(val_dataloader)[0], ckpt_path, loop))
 
     def _validating_one(self, loader: Any, ckpt_path: Source | EllipsisType, loop: ValidationLoop | None) -> Validating:
         if ckpt_path is ...:
@@ -267,7 +268,7 @@ class Trainer(Saving):
                 validates the weights as they are.
             loop: By default the Trainer's `eval_steps` apply.
         """
-        self._validate(self._validating_all(_loaders(val_dataloaders), self._checkpoints(ckpt_paths), loop))
+        self._validate(self._validating_all(loaders_in(val_dataloaders), self._checkpoints(ckpt_paths), loop))
 
     def _validating_all(self, loaders: list[Any], paths: Sequence[Source], loop: ValidationLoop | None) -> Validating:
         if not loaders and not self.validation_callbacks:
@@ -316,32 +317,7 @@ def _finalize_all() -> None:
         trainer._finalize()
 
 
-def notice_of(names: Sequence[str]) -> str:
-    return f"These settings have no effect here: {'; '.join(dict.fromkeys(names))}."
-
-
 def _checked(name: str, value: Any, kind: Any) -> Any:
     if not isinstance(value, kind):
         raise TypeError(f"{name}: expected a {kind.__name__}, and got {value!r}.")
     return value
-
-
-def _as_list(value: Any) -> list[Any]:
-    return [] if value is None else list(value) if isinstance(value, (list, tuple)) else [value]
-
-
-def _loaders(value: Any) -> list[Any]:
-    """A list holds loaders, unless its items are batches."""
-    items = _as_list(value)
-    return [value] if any(map(_is_batch, items)) else items
-
-
-def _is_batch(item: Any) -> bool:
-    """torch collates a sample's parts into a list."""
-    is_collated = isinstance(item, list) and any(isinstance(each, torch.Tensor) for each in item)
-    return is_collated or isinstance(item, (Mapping, tuple, torch.Tensor))
-
-
-def _check_exists(ckpt_path: Source | EllipsisType) -> None:
-    if ckpt_path is not None and ckpt_path is not ... and not os.path.isfile(ckpt_path):
-        raise FileNotFoundError(f"ckpt_path: there is no checkpoint at {os.fspath(ckpt_path)}.")

@@ -1,24 +1,20 @@
 """Model Zoo's hooks around validation. Lightning's loop draws the batches from these generators."""
 
 import contextlib
-import glob
-import os
-import re
 from collections.abc import Generator, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lightning_wse.callbacks._base import Outputs
 from lightning_wse.callbacks._loops import ValidationLoop
 from lightning_wse.plugin._patching import swapped
 from lightning_wse.trainer._data import validation_batches
+from lightning_wse.trainer._sources import Source
 from lightning_wse.trainer._steps import Batch
 
 if TYPE_CHECKING:
     from lightning_wse.trainer._trainer import Trainer
 
 Batches = Generator[Any, None, None]
-Source = str | os.PathLike | None
 _END = object()
 
 
@@ -68,22 +64,3 @@ class Validation:
         trainer._batch.loss = trainer._loss_of_all_ranks(outputs)
         trainer.call(f"on_{hook}_batch_end", trainer.model, outputs, batch, self._index)
         return outputs
-
-
-def matching(patterns: Source | Sequence[Source]) -> list[Source]:
-    """The checkpoints that some paths or globs name. Those of one glob come in the order of their numbers."""
-    paths: list[Source] = []
-    for pattern in [patterns] if patterns is None or isinstance(patterns, (str, os.PathLike)) else patterns:
-        if pattern is None or os.path.isfile(pattern):
-            paths.append(pattern)
-            continue
-        folder, name = os.path.split(pattern)
-        found = sorted(map(Path, glob.glob(os.path.join(glob.escape(folder), name))), key=_by_number)
-        if not found:
-            raise FileNotFoundError(f"ckpt_paths: no checkpoint matches {os.fspath(pattern)!r}.")
-        paths += found
-    return paths
-
-
-def _by_number(path: Path) -> list[Any]:
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", path.name))]
