@@ -1,9 +1,10 @@
-"""Files that appear whole or not at all."""
+"""Files and folders that appear whole or not at all."""
 
 import contextlib
 import errno
 import os
 import re
+import shutil
 import socket
 import stat
 import time
@@ -51,6 +52,31 @@ def atomic_write(path: Path, *, follow_link: bool = True) -> Iterator[BinaryIO]:
         _sync_folder(folder)
 
 
+@contextlib.contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """Replace ``path`` with the folder that the block fills."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    for left in path.parent.glob(".wse-*.partial"):
+        with contextlib.suppress(OSError):
+            if left.is_dir() and is_abandoned(left.name, lambda: _last_change(left)):  # noqa: B023
+                shutil.rmtree(left)
+    new, old = path.with_name(partial_name()), path.with_name(partial_name())
+    new.mkdir()
+    try:
+        yield new
+        for each in (*new.rglob("*"), new):
+            _sync_folder(each)
+        if path.exists():
+            path.rename(old)
+        new.rename(path)
+        _sync_folder(path.parent)
+    finally:
+        if old.exists() and not path.exists():
+            old.rename(path)
+        for each in (new, old):
+            shutil.rmtree(each, ignore_errors=True)
+
+
 def atomic_link(link: Path, target: Path) -> None:
     """Point a symbolic link at ``target``, with no moment at which it is missing."""
     partial = link.with_name(partial_name())
@@ -86,6 +112,10 @@ def _remove_abandoned(folder: Path) -> None:
         with contextlib.suppress(OSError):
             if is_abandoned(partial.name, lambda: partial.lstat().st_mtime):  # noqa: B023
                 partial.unlink()
+
+
+def _last_change(folder: Path) -> float:
+    return max(each.lstat().st_mtime for each in (folder, *folder.iterdir()))
 
 
 def _has_unnamed_files(partial: Path) -> bool:

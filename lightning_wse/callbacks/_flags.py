@@ -13,7 +13,7 @@ UNSET: Any = object()
 _OPEN = ("csx.debug.ini", "csx.debug.debug_args")
 _MEMORY = ("compile_crd", "execute_crd", "wrk", "act", "cmd", "wgt", "chf")
 _SWITCHES = ("lazy_initialization", "retrace_every_iteration", "drop_data", "log_initialization")
-_KNOWN = (
+KNOWN_FLAGS = (
     MICRO_BATCH_SIZE,
     "csx.performance.transfer_processes",
     "csx.precision.optimization_level",
@@ -68,12 +68,12 @@ def _flattened(flags: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
     """A config may have nested the parts of a name."""
     for key, value in flags.items():
         name = f"{prefix}{key}"
-        if name in _KNOWN or name.startswith(tuple(f"{each}." for each in _OPEN)):
+        if name in KNOWN_FLAGS or name.startswith(tuple(f"{each}." for each in _OPEN)):
             yield name, value
-        elif isinstance(value, Mapping) and any(each.startswith(f"{name}.") for each in _KNOWN):
+        elif isinstance(value, Mapping) and any(each.startswith(f"{name}.") for each in KNOWN_FLAGS):
             yield from _flattened(value, f"{name}.")
         else:
-            nearest = difflib.get_close_matches(name, _KNOWN, n=1, cutoff=0)[0]
+            nearest = difflib.get_close_matches(name, KNOWN_FLAGS, n=1, cutoff=0)[0]
             raise ValueError(f"There is no flag {name!r}. The nearest is {nearest!r}.")
 
 

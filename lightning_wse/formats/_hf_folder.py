@@ -1,7 +1,6 @@
 """Writes a Hugging Face folder, a tensor at a time. It appears whole or not at all."""
 
 import collections
-import contextlib
 import json
 import os
 import re
@@ -12,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from lightning_wse._atomic import _sync_folder, is_abandoned, partial_name
+from lightning_wse._atomic import atomic_folder
 from lightning_wse.formats._hf_older_keys import older_keys
 from lightning_wse.formats._hf_tokenizer import PROCESSOR_FILES, Companions
 from lightning_wse.formats._mdl_layout import pieces
@@ -94,7 +93,7 @@ def write_folder(path: Path, weights: Weights, companions: Companions, check: Ca
         "transformers_version": _hub.library().__version__,
     }
     try:
-        with _atomic_folder(path.resolve()) as folder:
+        with atomic_folder(path.resolve()) as folder:
             _write_shards(folder, weights)
             companions.save(folder)
             # Last, so that not even the hidden folder can pass for a model.
@@ -153,31 +152,3 @@ def _bytes_of(name: str, weight: Deferred) -> Iterator[memoryview]:
                 "checkpoint, or train again at a lower rate."
             )
         yield piece.view(-1).view(torch.uint8).numpy().data
-
-
-@contextlib.contextmanager
-def _atomic_folder(path: Path) -> Iterator[Path]:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    for left in path.parent.glob(".wse-*.partial"):
-        with contextlib.suppress(OSError):
-            if left.is_dir() and is_abandoned(left.name, lambda: _last_change(left)):  # noqa: B023
-                shutil.rmtree(left)
-    new, old = path.with_name(partial_name()), path.with_name(partial_name())
-    new.mkdir()
-    try:
-        yield new
-        for each in (*new.rglob("*"), new):
-            _sync_folder(each)
-        if path.exists():
-            path.rename(old)
-        new.rename(path)
-        _sync_folder(path.parent)
-    finally:
-        if old.exists() and not path.exists():
-            old.rename(path)
-        for each in (new, old):
-            shutil.rmtree(each, ignore_errors=True)
-
-
-def _last_change(folder: Path) -> float:
-    return max(each.lstat().st_mtime for each in (folder, *folder.iterdir()))

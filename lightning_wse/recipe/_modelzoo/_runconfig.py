@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lightning_wse.callbacks._flags import _KNOWN
+from lightning_wse.callbacks._flags import KNOWN_FLAGS
 from lightning_wse.recipe._modelzoo._components import named
 from lightning_wse.recipe._modelzoo._phase import COMMANDS
 from lightning_wse.recipe._modelzoo._sections import Section, inner, listed, put, required, section
@@ -39,7 +39,7 @@ _ARGUMENTS = {
     "legacy_event_dirs": ("loggers", "TensorBoardLogger", "legacy_event_dirs"),
     **{
         flag.rpartition(".")[2]: ("callbacks", "GlobalFlags", flag)
-        for flag in _KNOWN
+        for flag in KNOWN_FLAGS
         if flag.startswith(("csx.debug.", "csx.performance.transfer"))
     },
 }
