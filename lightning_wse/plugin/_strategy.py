@@ -25,10 +25,11 @@ from lightning_wse.plugin._precision import precision_for
 from lightning_wse.plugin._resume import ExactResume
 from lightning_wse.plugin._summary import summarize
 from lightning_wse.plugin._support import Support
-from lightning_wse.streaming._engine import Engine, names_on_meta
+from lightning_wse.streaming._engine import Engine
 from lightning_wse.streaming._sizes import parse_size
 from lightning_wse.streaming._tensors import Layout
 from lightning_wse.streaming._torch import uncompiled
+from lightning_wse.streaming._unstreamed import names_on_meta
 
 
 def copied_bytes(callbacks: Iterable[Any], model: torch.nn.Module) -> int:

@@ -45,6 +45,7 @@ from lightning_wse.streaming._sender import Sender
 from lightning_wse.streaming._sizes import MIB
 from lightning_wse.streaming._store import Store
 from lightning_wse.streaming._tensors import Layout, is_dense, is_plain, tensors_in
+from lightning_wse.streaming._unstreamed import move_unstreamed
 from lightning_wse.streaming.swarmx._groups import Group, Groups
 from lightning_wse.streaming.swarmx._replica import Replica
 
@@ -112,7 +113,8 @@ class Engine:
 
         self._module: torch.nn.Module | None = None
         self._has_run = False
-        # A model this small is left to torch, since bookkeeping would be a good part of its step.
+        # A small model is left to torch, since bookkeeping would be a good part of its step. It stops being so for
+        # the rest of the run once a profiler or a sparse pattern needs its parameters followed.
         self._is_small = False
         self._optimizers: list[Optimizer] = []
         # The ids of the weights whose optimizers need them whole.
@@ -157,17 +159,7 @@ class Engine:
 
     def move_buffers(self, module: torch.nn.Module) -> None:
         """Put on the device everything of the module's that is not streamed."""
-        _refuse_meta(module)
-        streamed = {id(each) for each in module.parameters() if is_plain(each) or torch.nn.parameter.is_lazy(each)}
-        streamed |= {id(each.grad) for each in module.parameters() if id(each) in streamed and each.grad is not None}
-
-        def move(tensor: Tensor) -> Tensor:
-            if id(tensor) in streamed:
-                return tensor
-            # Kernels update running statistics without a trace, so a buffer cannot be worked on as a copy.
-            return tensor.to(self.device, copy=self.copies and self.store.holds(tensor))
-
-        _torch.apply_to_tensors(module, move)
+        move_unstreamed(module, self.device, self.store, copies=self.copies)
 
     def start(
         self,
@@ -193,6 +185,24 @@ class Engine:
                 stacklevel=2,
             )
         self._module, self._has_run = module, True
+        self._install(module, bool(optimizers), scaler)
+        if replica is not None:
+            self.replica = replica
+            self._run.enter_context(replica.running())
+            if self._cache is not None:
+                self._cache.before_edit = replica.loans.end
+        # An earlier run's gradients are about to be dropped.
+        self._parameters.refresh(parameters, gradients=False)
+        self._leave_to_torch_if_small(own, is_alone=not (self.streams or is_sparse or replica))
+        for optimizer in optimizers:
+            self.manage(optimizer)
+        if replica is not None:
+            self.store.trim(own.total)
+        self._pager.heap.trim()
+        return placement
+
+    def _install(self, module: torch.nn.Module, trains: bool, scaler: torch.amp.GradScaler | None) -> None:
+        """The modes and wrappers of a run. ``stop`` undoes them, from the last to the first."""
         self._run.enter_context(self._interrupts.catching())
         self._run.callback(self.store.shrink)
         self._run.callback(self._buffers.clear)
@@ -202,7 +212,7 @@ class Engine:
             self._run.enter_context(self._paging.watching())
         if self.store.on_disk and not self.copies:
             self._run.enter_context(_torch.replace_backward(self._backward_in_place))
-            if optimizers:
+            if trains:
                 self._run.enter_context(eager_beyond(self.budget, module))
         if self._link is not None and self._copying is not None:
             if scaler is not None:
@@ -211,27 +221,28 @@ class Engine:
             self._run.callback(self._link.close)
             self._run.enter_context(self._copying.installed())
             self._run.enter_context(copying_for_forward_calls(self.store, self._copying, self.device))
-        if replica is not None:
-            self.replica = replica
-            self._run.enter_context(replica.running())
-            if self._cache is not None:
-                self._cache.before_edit = replica.loans.end
-        # An earlier run's gradients are about to be dropped.
-        self._parameters.refresh(parameters, gradients=False)
-        is_alone = not (self.streams or is_sparse or replica)
-        self._is_small = self._tier == "auto" and is_alone and own.total <= _CPU_BUDGET
-        if self._is_small:
-            self._parameters.refresh(())
-        for optimizer in optimizers:
-            self.manage(optimizer)
-        if replica is not None:
-            self.store.trim(own.total)
-        self._pager.heap.trim()
-        return placement
 
     def _backward_in_place(self, run: Callable[[Any], Any], outputs: Any, inputs: Any, accumulates: bool) -> Any:
         with summing_in_store(outputs if accumulates else (), self.store, self._pager):
             return run(inputs)
+
+    def _leave_to_torch_if_small(self, footprint: Footprint, *, is_alone: bool) -> None:
+        self._is_small = self._tier == "auto" and is_alone and footprint.total <= _CPU_BUDGET
+        if self._is_small:
+            self._parameters.refresh(())
+
+    def _follow_after_all(self) -> None:
+        if self._is_small:
+            self._is_small = False
+            self.refresh()
+
+    def _bytes_left_to_torch(self) -> int:
+        """What MemoryX would hold as well, were the model not small."""
+        if not self._is_small or self._module is None:
+            return 0
+        state = [(each, each.grad) for each in self._module.parameters()], [each.state for each in self._optimizers]
+        arrays = (each for each in tensors_in(state) if is_plain(each) and each.dim())
+        return sum(each.nbytes for each in arrays if not self.store.holds(each))
 
     def stop(self) -> None:
         """Undo every hook and end every thread. The tensors stay where they are, and stay usable."""
@@ -357,9 +368,7 @@ class Engine:
         return self.store.holds(weight) and is_dense(weight) and id(weight) not in self._whole
 
     def pattern_of(self, weight: Tensor, mask: Tensor) -> Pattern:
-        if self._is_small:
-            self._is_small = False
-            self.refresh()
+        self._follow_after_all()
         return Pattern(weight, mask, self.store, self._pager)
 
     def take_in(self, tensor: Tensor) -> Tensor:
@@ -375,11 +384,7 @@ class Engine:
         return self._sender.copy_home(tensor)
 
     def stats(self) -> dict[str, float]:
-        meter, used = self._meter, self.store.used + self.store.disowned
-        if self._is_small and self._module is not None:
-            state = [(each, each.grad) for each in self._module.parameters()], [each.state for each in self._optimizers]
-            arrays = (each for each in tensors_in(state) if is_plain(each) and each.dim())
-            used += sum(each.nbytes for each in arrays if not self.store.holds(each))
+        meter, used = self._meter, self.store.used + self.store.disowned + self._bytes_left_to_torch()
         return {
             "memoryx_bytes": used,
             "resident_bytes": meter.resident if self.streams else used,
@@ -388,15 +393,3 @@ class Engine:
             "streamed_out_bytes": meter.streamed_out,
             "stall_seconds": meter.stall_seconds,
         }
-
-
-def names_on_meta(module: torch.nn.Module) -> list[str]:
-    return [name for name, tensor in (*module.named_parameters(), *module.named_buffers()) if tensor.is_meta]
-
-
-def _refuse_meta(module: torch.nn.Module) -> None:
-    if names := names_on_meta(module):
-        raise ValueError(
-            f"{len(names)} tensors, such as {names[0]!r}, are on the meta device and so have no values. Build the "
-            "model under `trainer.init_module()` or in `configure_model`: its weights then take no memory either."
-        )
