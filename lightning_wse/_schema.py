@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import difflib
 import importlib
 import inspect
 import numbers
@@ -14,15 +13,15 @@ from functools import partial
 from typing import Any, Literal, TypeVar
 
 from lightning_wse._attempt import attempt
+from lightning_wse._checks import nearest
 
 _T = TypeVar("_T")
 _WORDS = {bool: "true or false", int: "an integer", float: "a number", str: "text", dict: "a mapping", list: "a list"}
 
 
 def unknown(path: str, name: Any, known: Iterable[str], what: str = "key") -> ValueError:
-    near = difflib.get_close_matches(str(name), known := list(known), 1)
-    hint = f"Did you mean {near[0]!r}?" if near else f"There are: {', '.join(known)}."
-    return ValueError(f"{path}: unknown {what}. {hint}")
+    hint = nearest(str(name), known := list(known)) or f" There are: {', '.join(known)}."
+    return ValueError(f"{path}: unknown {what}.{hint}")
 
 
 def filled(kind: type[_T], given: Any, path: str) -> _T:

@@ -9,6 +9,7 @@ from lightning_wse._checks import check_choice, check_thresholds
 from lightning_wse.callbacks._machinery import Machinery
 from lightning_wse.callbacks._norms import clip_grad_norm, expect_clipping
 from lightning_wse.plugin._wse_precision import check_scaling
+from lightning_wse.streaming._optimizer import parameters_of
 from lightning_wse.wafer._formats import FORMATS
 from lightning_wse.wafer._levels import Levels
 from lightning_wse.wafer._loss_scaler import LossScaler
@@ -143,7 +144,7 @@ class MixedPrecision(Precision):
         return self._rounding.computing(trainer.model) if self.enabled else contextlib.nullcontext()
 
     def clip_gradients(self, trainer: Any) -> None:
-        parameters = [each for group in trainer.optimizer.param_groups for each in group["params"]]
+        parameters = parameters_of(trainer.optimizer)
         if self.max_gradient_norm is not None:
             clip_grad_norm(trainer, parameters, self.max_gradient_norm)
         elif self.max_gradient_value is not None:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_wse.models._lora import is_conv1d
+from lightning_wse.models._layer_kinds import is_conv1d, is_linear
 from lightning_wse.streaming._torch import int8_product
 
 _LARGEST = 127
@@ -17,7 +17,7 @@ _MOST_TERMS = 2**17
 
 def use_int8(model: nn.Module) -> int:
     """Each layer keeps its class and its parameters. Returns how many there are."""
-    layers = [each for each in model.modules() if type(each).forward is nn.Linear.forward or is_conv1d(each)]
+    layers = [each for each in model.modules() if is_linear(each)]
     for layer in layers:
         layer.forward = functools.partial(_forward, layer)
     return len(layers)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from lightning_wse.models._layer_kinds import is_conv1d
 from lightning_wse.models._lora_params import LoraConfig, LoraParams, lora_configs
 from lightning_wse.models._parts import indifferent
 
@@ -43,11 +44,6 @@ def _paths(path: tuple[nn.Module, ...]) -> Iterator[tuple[nn.Module, ...]]:
         yield path
     for child in path[-1].children():
         yield from _paths((*path, child))
-
-
-def is_conv1d(layer: nn.Module) -> bool:
-    """transformers' linear layer for GPT-2, whose weight is transposed."""
-    return type(layer).__name__ == "Conv1D" and type(layer).__module__.startswith("transformers.")
 
 
 def _class_names(path: Sequence[nn.Module]) -> set[str]:

@@ -77,8 +77,9 @@ def compare_weights(
         and (needs_some or "carry" in phase.own or "ckpt_path" in phase.own)
     ):
         raise UsageError(
-            f"carry: no weight of {source} has the name and shape of one here. They are like {first_few(list(before))}, "
-            f"and these like {first_few(list(now))}. To start afresh, leave `model` out of `carry`."
+            f"carry: no weight of {source} has the name and shape of one here. They are like "
+            f"{first_few(list(before))}, and these like {first_few(list(now))}. "
+            "To start afresh, leave `model` out of `carry`."
         )
     changes = {
         "new, and start afresh": new,

@@ -1,6 +1,5 @@
 """From a `sparsity` section to algorithms, and from those to the weights of a model."""
 
-import difflib
 import inspect
 import pkgutil
 from collections.abc import Iterator, Mapping
@@ -8,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lightning_wse._checks import nearest
 from lightning_wse.sparsity._algorithms import SparsityAlgorithm
 
 
@@ -33,9 +33,8 @@ def _algorithm(item: Any) -> SparsityAlgorithm:
     level = keys.pop("sparsity" if "sparsity" in keys else "schedule")
     known = {name for each in kind.__mro__[:-1] for name in inspect.signature(each).parameters} - {"kwargs"}
     for key in (key for key in keys if key not in known):
-        near = difflib.get_close_matches(str(key), known, n=1)
-        hint = f"Did you mean {near[0]!r}?" if near else f"It takes {', '.join(sorted(known))}."
-        raise ValueError(f"{kind.__name__} has no setting {key!r:.80}. {hint}")
+        hint = nearest(str(key), known) or f" It takes {', '.join(sorted(known))}."
+        raise ValueError(f"{kind.__name__} has no setting {key!r:.80}.{hint}")
     return kind(sparsity=level, **{key: value for key, value in keys.items() if value is not None})
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_wse.models._layer_kinds import is_conv1d, is_linear
 from lightning_wse.sparsity import _kernels
 from lightning_wse.sparsity._kernels import Choice, Matrix
 from lightning_wse.sparsity._masked import Masked
@@ -24,21 +25,12 @@ from lightning_wse.streaming._sender import OwnFunction
 _DRIFT = 0.02
 
 
-def _is_linear(module: nn.Module) -> bool:
-    return type(module).forward is nn.Linear.forward or _is_transposed(module)
-
-
-def _is_transposed(module: nn.Module) -> bool:
-    """GPT-2's layers keep their weight as `[inputs, outputs]`."""
-    return (type(module).__module__, type(module).__name__) == ("transformers.pytorch_utils", "Conv1D")
-
-
 class Linears:
     def __init__(self, sparsifier: Sparsifier, model: nn.Module) -> None:
         self._sparsifier = sparsifier
         names = {own.weight: name for name, own in sparsifier.weights.items() if not own.is_sharded}
         # A compiler has kernels of its own.
-        modules: Any = [] if any(map(_torch.is_compiled, model.modules())) else filter(_is_linear, model.modules())
+        modules: Any = [] if any(map(_torch.is_compiled, model.modules())) else filter(is_linear, model.modules())
         self._layers = {each: names[each.weight] for each in modules if each.weight in names}
         # By weight: the choice, and the density that it was made for.
         self.choices: dict[str, tuple[Choice, float]] = {}
@@ -93,7 +85,7 @@ class Linears:
             return type(module).forward(module, x)
         rows = x.reshape(-1, x.shape[-1])
         rows = rows.to(torch.get_autocast_dtype(x.device.type)) if casts else rows
-        result = _Product.apply(rows, own.weight, _Source(own, engine), choice, _is_transposed(module))
+        result = _Product.apply(rows, own.weight, _Source(own, engine), choice, is_conv1d(module))
         result = result if module.bias is None else result.add_(module.bias)
         return result.view(*x.shape[:-1], -1)
 
