@@ -55,6 +55,8 @@ class DataProcessor:
 
     # Keys of Model Zoo's files that mean nothing to this class. They are left out, and named in a notice.
     _idle_keys: frozenset[str] = frozenset()
+    # False where `open` reads so much that `plan` does without it.
+    _opens_quickly = True
 
     def __init__(
         self,

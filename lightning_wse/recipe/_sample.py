@@ -66,8 +66,9 @@ def _repeated(batch: Any, count: int) -> Any:
 def _of_processor(outline: Outline, processor: DataProcessor, ranks: int) -> Sample:
     first, batches = None, None
     with contextlib.suppress(OSError, ValueError):
-        loader = processor.create_dataloader()
-        first, batches = loader._dataset[[0]], len(loader)
+        if processor._opens_quickly:
+            loader = processor.create_dataloader()
+            first, batches = loader._dataset[[0]], len(loader)
     if first is None or isinstance(first, Exception):
         first = processor._example(outline.trained)
     if first is None:
