@@ -10,6 +10,7 @@ from torch import Tensor
 Sink = Callable[[str, Tensor], None]
 
 _sink: contextvars.ContextVar[Sink | None] = contextvars.ContextVar("summaries", default=None)
+_mean_sink: contextvars.ContextVar[Sink | None] = contextvars.ContextVar("means", default=None)
 
 
 def summarize_scalar(name: str, value: Tensor | float) -> None:
@@ -26,15 +27,22 @@ def summarize_tensor(name: str, value: Tensor) -> None:
         sink(name, torch.as_tensor(value).detach().clone())
 
 
+def summarize_mean(name: str, values: Tensor) -> None:
+    """Log the mean of a number for each sample. A Model Zoo Trainer takes it over all parts of a step, on all ranks."""
+    if (sink := _mean_sink.get() or _sink.get()) is not None:
+        sink(name, values.detach().float().mean())
+
+
 def wanted() -> bool:
     """Whether anything is listening, so that a model can skip statistics that nobody reads."""
     return _sink.get() is not None
 
 
 @contextlib.contextmanager
-def collecting(sink: Sink | None) -> Iterator[None]:
-    token = _sink.set(sink)
+def collecting(sink: Sink | None, mean_sink: Sink | None = None) -> Iterator[None]:
+    token, mean_token = _sink.set(sink), _mean_sink.set(mean_sink)
     try:
         yield
     finally:
         _sink.reset(token)
+        _mean_sink.reset(mean_token)

@@ -12,7 +12,7 @@ from torchmetrics import Metric
 
 from lightning_wse._checks import check_positive
 from lightning_wse._schema import filled
-from lightning_wse._summaries import summarize_scalar, wanted
+from lightning_wse._summaries import summarize_mean
 from lightning_wse.models._loading import allocate
 from lightning_wse.models._loss import ratio
 from lightning_wse.models._metrics import _Ratio
@@ -126,8 +126,8 @@ class DPOModel(ZooModel):
         chosen, rejected = self._objective.beta * (policy - reference)
         figures = (chosen, rejected, (chosen > rejected).float(), chosen - rejected, *policy)
         for (tag, eval_tag), values in zip(_TAGS.items(), figures, strict=True):
-            if self.training and wanted():
-                summarize_scalar(tag, values.mean())
+            if self.training:
+                summarize_mean(tag, values)
             self._update(eval_tag, values)
 
     def lr_adjustment_groups(self) -> dict[str, tuple[list[str], float]]:

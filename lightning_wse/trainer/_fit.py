@@ -157,6 +157,7 @@ class Fit:
             logs=updates and (last or trainer.logging._logs(step)),
             step=trainer.global_step + 1,
             loss=earlier.loss if earlier else None,
+            means=earlier.means if earlier else {},
         )
         trainer.call("on_train_batch_start", trainer.model, batch, self._batch_idx)
 

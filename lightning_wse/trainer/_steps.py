@@ -38,6 +38,8 @@ class Batch:
     # What its metrics are recorded at.
     step: int
     loss: Tensor | None = None
+    # This rank's, over the parts of the step so far.
+    means: dict[str, Tensor] = dataclasses.field(default_factory=dict)
 
 
 class Steps(TrainerView):
@@ -149,11 +151,22 @@ class Steps(TrainerView):
         self.call("on_before_forward", self.model, batch, args, kwargs)
         summaries: dict[str, Tensor] = {}
         sink = summaries.__setitem__ if self.is_log_step else None
-        with _summaries.collecting(sink), self._precision.autocast_context_manager(), self._precision._products(self):
+        collecting = _summaries.collecting(sink, self._add_mean if self._batch and self.model.training else None)
+        with collecting, self._precision.autocast_context_manager(), self._precision._products(self):
             outputs = as_outputs(self.model(*args, **kwargs))
-        self.log_metrics(**summaries)
+        self.log_metrics(**summaries, **self._means_of_step())
         self.call("on_after_forward", self.model, outputs, batch)
         return outputs
+
+    def _add_mean(self, name: str, mean: Tensor) -> None:
+        assert self._batch is not None
+        means = self._batch.means
+        means[name] = means.get(name, 0) + mean * (self._share / self._grad_accum.grad_accum_steps)
+
+    def _means_of_step(self) -> dict[str, Tensor]:
+        if self._batch is None or self._running is None or not self._batch.logs:
+            return {}
+        return {name: self._running.strategy.reduce(mean.clone()) for name, mean in self._batch.means.items()}
 
     def _whole_batch_arguments(self, batch: Any) -> dict[str, Any]:
         """A mean of the ranks' means would not be the mean over the batch's tokens."""
