@@ -42,6 +42,12 @@ def log_partition(logits: Tensor) -> Tensor:
     return widened(logits).logsumexp(dim=-1)
 
 
+def smoothed_cross_entropy(logits: Tensor, labels: Tensor, share: float) -> Tensor:
+    """Each token's, with that share of its label spread over all ids."""
+    logits = widened(logits)
+    return cross_entropy(logits, labels).lerp(log_partition(logits) - logits.mean(dim=-1), share)
+
+
 def ratio(total: Tensor, count: Tensor) -> Tensor:
     """A wholly masked batch gives 0, where a NaN would spread to every weight."""
     return total / count.masked_fill(count == 0, 1)

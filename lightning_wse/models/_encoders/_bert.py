@@ -13,7 +13,7 @@ from lightning_wse.models._encoders._encoder import Batch, Encoder, RateGroups, 
 from lightning_wse.models._encoders._labels import weighted_labels
 from lightning_wse.models._feed_forward import NONLINEARITIES
 from lightning_wse.models._head_loss import Finish, head_loss
-from lightning_wse.models._loss import cross_entropy, log_partition
+from lightning_wse.models._loss import cross_entropy, smoothed_cross_entropy
 from lightning_wse.models._metrics import AccuracyMetric, PerplexityMetric
 from lightning_wse.models._weights import linear, tied_linear
 from lightning_wse.models._zoo_model import ZooModel, entries
@@ -103,10 +103,7 @@ class Pretraining(ZooModel):
             states = states_at(states, batch, "masked_lm_positions")
         labels, weights = weighted_labels(batch, "masked_lm_mask", states.shape[:2], "vocab_size", config.vocab_size)
         if self.training and config.label_smoothing:
-            logits = self._finish(head(states))
-            losses = cross_entropy(logits, labels)
-            uniform = log_partition(logits) - logits.mean(-1, dtype=losses.dtype)
-            losses = losses.lerp(uniform, config.label_smoothing) * weights
+            losses = smoothed_cross_entropy(self._finish(head(states)), labels, config.label_smoothing) * weights
         else:
             output, x = head.classifier.ffn[0].linear_layer, head.mlm_transform(states)
             losses, guesses, _ = head_loss(output, self._finish, x, labels, config.vocab_size, not self.training, False)

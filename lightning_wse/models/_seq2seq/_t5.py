@@ -10,7 +10,7 @@ from torchmetrics import Metric
 
 from lightning_wse.models._checks import check_indices
 from lightning_wse.models._head_loss import Finish, head_loss
-from lightning_wse.models._loss import NO_LABEL, NUM_TOKENS, cross_entropy, log_partition, ratio
+from lightning_wse.models._loss import NO_LABEL, NUM_TOKENS, ratio, smoothed_cross_entropy
 from lightning_wse.models._metrics import AccuracyMetric, PerplexityMetric
 from lightning_wse.models._seq2seq._config import T5Config
 from lightning_wse.models._seq2seq._network import EncoderDecoder
@@ -78,9 +78,7 @@ class T5ForConditionalGeneration(ZooModel):
     def _token_losses(self, x: Tensor, labels: Tensor, mask: Tensor) -> Tensor:
         head, share = self.model.lm_head, self.config.label_smoothing
         if share and self.training:
-            logits = head(x)
-            uniform = log_partition(logits) - logits.mean(dim=-1)
-            return cross_entropy(logits, labels).lerp(uniform, share)
+            return smoothed_cross_entropy(head(x), labels, share)
         predicts = self.config.compute_eval_metrics and not self.training
         size = self.config.decoder.vocab_size
         losses, predictions, _ = head_loss(head, Finish(1.0, None), x, labels, size, predicts, False)
