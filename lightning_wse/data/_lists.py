@@ -1,13 +1,21 @@
-"""The small text files that go with Model Zoo's data: vocabularies, `meta.dat`, and lists written as in Python."""
+"""The small text files that go with Model Zoo's data: vocabularies, labels, `meta.dat`, and Python's lists."""
 
 import ast
+import contextlib
+import json
 import os
+import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 ROOT = "$MODELZOO_ROOT"
 # Parsing takes memory in proportion, and no sample is near this.
 _LONGEST_LIST = 2**22
+# So much text is read through in a second or two.
+_LITTLE = 2**24
+_STRING = re.compile(r"""'[^'\\\r\n]*'|"[^"\\\r\n]*\"""")
+_STRINGS = re.compile(rf"\[(?:{_STRING.pattern})(?:, (?:{_STRING.pattern}))*\]")
 
 
 def resolved(path: str | os.PathLike, key: str) -> Path:
@@ -34,6 +42,10 @@ def text_of(path: Path, key: str) -> str:
         raise type(error)(f"{key}: {path} cannot be read: {error.strerror}. Correct the path.") from None
 
 
+def is_little(paths: Iterable[Path]) -> bool:
+    return sum(each.stat().st_size for each in paths) <= _LITTLE
+
+
 def read_vocabulary(path: str | os.PathLike, key: str) -> list[str]:
     """One token a line, whose number from 0 is its id."""
     file = resolved(path, key)
@@ -42,6 +54,25 @@ def read_vocabulary(path: str | os.PathLike, key: str) -> list[str]:
     if tokens == [""]:
         raise ValueError(f"{key}: {file} is empty. Name a file with one token a line.")
     return tokens
+
+
+def read_labels(label_vocab_file: str | os.PathLike, num_classes: int) -> dict[str, int]:
+    """JSON that gives each label of a tagger its number."""
+    path = resolved(label_vocab_file, "label_vocab_file")
+    text, advice = text_of(path, "label_vocab_file"), 'It must give each label a number, as in {"O": 0, "B": 1}.'
+    try:
+        labels = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"label_vocab_file: {path} is not JSON: {error}. {advice}") from None
+    if not isinstance(labels, dict):
+        raise ValueError(f"label_vocab_file: {path} holds a {type(labels).__name__}. {advice}")
+    for name, number in labels.items():
+        if type(number) is not int or not 0 <= number < num_classes:
+            raise ValueError(
+                f"label_vocab_file: {path} gives {name!r:.80} the number {number!r:.80}, which must be from 0 to "
+                f"{num_classes - 1}. Correct it, or raise num_classes."
+            )
+    return labels
 
 
 def read_meta(folder: Path, key: str, files_a_line: int = 1) -> list[tuple[list[Path], int]]:
@@ -67,6 +98,13 @@ def parse_list(text: str, kind: type, where: str) -> list[Any]:
     """A list of ``kind`` as Python prints it. It is parsed as data, where Model Zoo evaluates it."""
     if len(text) > _LONGEST_LIST:
         raise ValueError(f"{where}: a list may have {_LONGEST_LIST:,} characters, and this has {len(text):,}.")
+    # Strings without escapes, and numbers, need no syntax tree, which would take most of a worker's time.
+    if kind is str and _STRINGS.fullmatch(text):
+        return [each[1:-1] for each in _STRING.findall(text)]
+    if kind is not str:
+        with contextlib.suppress(ValueError, RecursionError):
+            if isinstance(found := json.loads(text), list) and {*map(type, found)} <= {int, kind}:
+                return found
     try:
         items = ast.literal_eval(text.strip())
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):

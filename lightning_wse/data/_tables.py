@@ -4,7 +4,6 @@ import contextlib
 import csv
 import io
 import itertools
-import json
 import math
 import re
 from array import array
@@ -19,8 +18,6 @@ _HEADER_WITHIN = 20  # Lines. A title may stand above it.
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 _QUOTED = re.compile(r'"[^"]*(""[^"]*)*"')
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
-_STRING = re.compile(r"""'[^'\\\r\n]*'|"[^"\\\r\n]*\"""")
-_STRINGS = re.compile(rf"\[(?:{_STRING.pattern})(?:, (?:{_STRING.pattern}))*\]")
 _TRUTH = {"false": 0.0, "true": 1.0}
 
 
@@ -57,15 +54,7 @@ class Row:
 
     def items(self, column: str, kind: type) -> list[Any]:
         """A list as Python prints it."""
-        text = self.cells[column]
-        # Strings without escapes, and numbers, need no syntax tree, which would take most of a worker's time.
-        if kind is str and _STRINGS.fullmatch(text):
-            return [each[1:-1] for each in _STRING.findall(text)]
-        if kind is not str:
-            with contextlib.suppress(ValueError, RecursionError):
-                if isinstance(found := json.loads(text), list) and {*map(type, found)} <= {int, kind}:
-                    return found
-        return parse_list(text, kind, f"{self.where}: {column}")
+        return parse_list(self.cells[column], kind, f"{self.where}: {column}")
 
 
 class _Malformed(ValueError):

@@ -233,7 +233,7 @@ def test_a_label_file_gives_ids_or_a_message(tmp_path_factory, content):
     if fits and (entities := {each for label, each in content.items() if label[:1] in ("B", "I")}):
         assert entity_labels(str(file), 4) == sorted(entities)
     else:
-        with pytest.raises(ValueError, match=r"label_vocab_file .*any_labels"):
+        with pytest.raises(ValueError, match=r"label_vocab_file: .*any_labels"):
             entity_labels(str(file), 4)
 
 

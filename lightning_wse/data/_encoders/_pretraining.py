@@ -10,7 +10,7 @@ import numpy as np
 
 from lightning_wse._checks import check_switches
 from lightning_wse.data._encoders._batches import INPUTS, Sample, example, inputs, longest, masked_example, ones, padded
-from lightning_wse.data._encoders._corpus import Corpus, listed
+from lightning_wse.data._encoders._corpus import Corpus
 from lightning_wse.data._encoders._tabular import (
     RowSamples,
     TableProcessor,
@@ -66,7 +66,7 @@ class BertCSVDataProcessor(_Pretraining):
 
     def _samples(self) -> RowSamples:
         columns = [*self._inputs, "labels", "masked_lm_positions", "masked_lm_weights|masked_lm_mask"]
-        corpus = Corpus(listed(self._data_dir), [*columns, *self._pair_label])
+        corpus = Corpus(self._files(), [*columns, *self._pair_label])
         first = corpus[0]
         length, predictions = (len(numbers(first, name)) for name in ("input_ids", "labels"))
         check_fits(first, length, self._length or length)
@@ -130,7 +130,7 @@ class BertCSVDynamicMaskDataProcessor(_Pretraining):
 
     def _samples(self) -> RowSamples:
         vocabulary = Vocabulary(self._vocab_file, self._do_lower, self._vocab_size, self._oov_token)
-        corpus = Corpus(listed(self._data_dir), ["tokens", *["segment_ids", "is_random_next"] * self._has_pairs])
+        corpus = Corpus(self._files(), ["tokens", *["segment_ids", "is_random_next"] * self._has_pairs])
         return _Masking(corpus, self._scales, vocabulary, self._rules)
 
     def _example(self, model: Any) -> Any:

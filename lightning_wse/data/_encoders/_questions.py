@@ -8,7 +8,7 @@ import numpy as np
 
 from lightning_wse._checks import check_at_least, check_switches
 from lightning_wse.data._encoders._batches import Sample, example, inputs, padded
-from lightning_wse.data._encoders._corpus import Corpus, listed
+from lightning_wse.data._encoders._corpus import Corpus
 from lightning_wse.data._encoders._tabular import (
     RowSamples,
     TableProcessor,
@@ -61,10 +61,10 @@ class BertQADataProcessor(TableProcessor):
 
     def _samples(self) -> RowSamples:
         if self._vocab_file is None:
-            corpus = Corpus(listed(self._data_dir), _IDS, ["input_mask|attention_mask"])
+            corpus = Corpus(self._files(), _IDS, ["input_mask|attention_mask"])
             return _Tokenized(corpus, self._length, self._vocab_size)
         vocabulary = Vocabulary(self._vocab_file, self._do_lower, self._vocab_size)
-        corpus = Corpus(listed(self._data_dir), ["question", "context"], ["answer|answer_text", "answer_start"])
+        corpus = Corpus(self._files(), ["question", "context"], ["answer|answer_text", "answer_start"])
         return _Texts(corpus, vocabulary, self._length, self._query, self._stride)
 
     def _example(self, model: Any) -> Any:

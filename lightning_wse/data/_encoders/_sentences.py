@@ -9,7 +9,7 @@ import numpy as np
 
 from lightning_wse._checks import check_at_least, check_switches
 from lightning_wse.data._encoders._batches import Sample, example, inputs
-from lightning_wse.data._encoders._corpus import Corpus, Listed, listed
+from lightning_wse.data._encoders._corpus import Corpus, Listed
 from lightning_wse.data._encoders._tabular import RowSamples, TableProcessor, check_sizes
 from lightning_wse.data._encoders._vocabulary import Vocabulary
 from lightning_wse.data._lists import resolved
@@ -65,9 +65,6 @@ class _Sentences(TableProcessor):
         check_at_least(2 * len(self._task.texts) + 1, max_sequence_length=max_sequence_length)
         check_switches(do_lower=do_lower)
         self._vocab_file, self._length, self._do_lower = vocab_file, max_sequence_length, do_lower
-
-    def _files(self) -> list[Listed]:
-        return listed(self._data_dir)
 
     def _samples(self) -> RowSamples:
         vocabulary = Vocabulary(self._vocab_file, self._do_lower, self._vocab_size)

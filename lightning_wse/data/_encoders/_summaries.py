@@ -8,7 +8,7 @@ import numpy as np
 
 from lightning_wse._checks import check_at_least
 from lightning_wse.data._encoders._batches import Sample, example, inputs, ones, padded
-from lightning_wse.data._encoders._corpus import Corpus, listed
+from lightning_wse.data._encoders._corpus import Corpus
 from lightning_wse.data._encoders._tabular import RowSamples, TableProcessor, check_lengths, check_sizes, indices
 from lightning_wse.data._encoders._vocabulary import Vocabulary
 from lightning_wse.data._tables import Row
@@ -51,7 +51,7 @@ class BertSumCSVDataProcessor(TableProcessor):
         pad = self._pad
         if pad is None and self._vocab_file is not None:
             pad = Vocabulary(self._vocab_file, False, self._vocab_size).special("[PAD]")
-        corpus = Corpus(listed(self._data_dir), _COLUMNS)
+        corpus = Corpus(self._files(), _COLUMNS)
         return _Documents(corpus, self._length, self._sentences, self._classes, self._vocab_size, pad or 0)
 
     def _example(self, model: Any) -> Any:

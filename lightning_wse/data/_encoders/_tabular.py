@@ -8,7 +8,8 @@ import numpy as np
 from lightning_wse._checks import check_at_least
 from lightning_wse.data._base import DataProcessor, Samples
 from lightning_wse.data._encoders._batches import Sample, checksum, out_of_range, taken_from
-from lightning_wse.data._encoders._corpus import Corpus, WindowedOrder
+from lightning_wse.data._encoders._corpus import Corpus, Listed, WindowedOrder, listed
+from lightning_wse.data._lists import is_little
 from lightning_wse.data._order import SampleOrder
 from lightning_wse.data._settings import Folders
 from lightning_wse.data._tables import Row
@@ -69,6 +70,14 @@ class TableProcessor(DataProcessor):
                 break
         self._counts = samples.corpus.counts
         return samples
+
+    @property
+    def _opens_quickly(self) -> bool:  # type: ignore[override]
+        """A file that no `meta.dat` lists is read through, to count its rows."""
+        return is_little(path for path, count in self._files() if count is None)
+
+    def _files(self) -> list[Listed]:
+        return listed(self._data_dir)
 
     def _samples(self) -> RowSamples:
         raise NotImplementedError

@@ -1,6 +1,5 @@
 """Tokens with a label each, as for finding named entities."""
 
-import json
 import os
 from typing import Any, ClassVar
 
@@ -8,10 +7,10 @@ import numpy as np
 
 from lightning_wse._checks import check_at_least, check_switches
 from lightning_wse.data._encoders._batches import INPUTS, Sample, example, inputs, padded
-from lightning_wse.data._encoders._corpus import Corpus, listed
+from lightning_wse.data._encoders._corpus import Corpus
 from lightning_wse.data._encoders._tabular import RowSamples, TableProcessor, check_lengths, check_sizes
 from lightning_wse.data._encoders._vocabulary import Vocabulary
-from lightning_wse.data._lists import resolved, text_of
+from lightning_wse.data._lists import read_labels
 from lightning_wse.data._tables import Row
 
 
@@ -61,26 +60,10 @@ class BertTokenClassifierDataProcessor(TableProcessor):
         self._length, self._counts_padding, self._pad = max_sequence_length, include_padding_in_loss, labels_pad_id
 
     def _samples(self) -> RowSamples:
-        vocabulary, labels = Vocabulary(self._vocab_file, self._do_lower, self._vocab_size), self._labels()
+        vocabulary = Vocabulary(self._vocab_file, self._do_lower, self._vocab_size)
+        labels = read_labels(self._label_file, len(self._classes))
         padding = labels.get("[PAD]", 0) if self._pad is None else self._pad, self._counts_padding
-        return _Tagged(Corpus(listed(self._data_dir), ["tokens", "labels"]), vocabulary, labels, self._length, padding)
-
-    def _labels(self) -> dict[str, int]:
-        path = resolved(self._label_file, "label_vocab_file")
-        text, advice = text_of(path, "label_vocab_file"), 'It must give each label a number, as in {"O": 0, "B": 1}.'
-        try:
-            labels = json.loads(text)
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"label_vocab_file: {path} is not JSON: {error}. {advice}") from None
-        if not isinstance(labels, dict):
-            raise ValueError(f"label_vocab_file: {path} holds a {type(labels).__name__}. {advice}")
-        for name, number in labels.items():
-            if type(number) is not int or number not in self._classes:
-                raise ValueError(
-                    f"label_vocab_file: {path} gives {name!r:.80} the number {number!r:.80}, which must be from 0 to "
-                    f"{self._classes[-1]}. Correct it, or raise num_classes."
-                )
-        return labels
+        return _Tagged(Corpus(self._files(), ["tokens", "labels"]), vocabulary, labels, self._length, padding)
 
     def _example(self, model: Any) -> Any:
         return example(self._length, [*INPUTS, "labels", "loss_mask"])

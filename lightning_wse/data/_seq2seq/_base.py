@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
 from lightning_wse._checks import check_at_least, check_switches
 from lightning_wse.data._base import DataProcessor, Samples
-from lightning_wse.data._lists import read_meta, read_vocabulary, resolved
+from lightning_wse.data._lists import is_little, read_meta, read_vocabulary, resolved
+from lightning_wse.data._seq2seq._line_index import IndexCache
 from lightning_wse.data._seq2seq._lines import TokenLines, Vocabulary
 from lightning_wse.data._settings import Folders
 
@@ -39,6 +41,7 @@ class Seq2SeqProcessor(DataProcessor):
     """
 
     _idle_keys = frozenset({"buckets", "num_documents_to_concatenate"})
+    _files_a_line = 1
 
     def __init__(
         self,
@@ -79,18 +82,34 @@ class Seq2SeqProcessor(DataProcessor):
     def _vocabulary(self, path: str | os.PathLike, key: str) -> Vocabulary:
         return Vocabulary(read_vocabulary(path, key), f"{key}: {resolved(path, key)}", self._special, self._do_lower)
 
+    def _listed(self) -> list[tuple[Path, int]]:
+        """The files of each line of each `meta.dat` in turn, with its count."""
+        key = "src_data_dir"
+        lines = (line for folder in self._folders for line in read_meta(resolved(folder, key), key, self._files_a_line))
+        return [(path, count) for paths, count in lines for path in paths]
+
+    @property
+    def _opens_quickly(self) -> bool:  # type: ignore[override]
+        return is_little(path for path, _ in self._listed())
+
     def _files(self, *vocabularies: Vocabulary) -> list[list[TokenLines]]:
         """For each line of each `meta.dat`, a file for each vocabulary."""
-        listed: list[tuple[list[Path], int]] = []
-        for folder in self._folders:
-            listed += read_meta(resolved(folder, "src_data_dir"), "src_data_dir", len(vocabularies))
+        listed = self._listed()
+        paths = [path for path, _ in listed]
+        cache = None if is_little(paths) else IndexCache(paths)
+        known = cache.load() if cache else None
+        if cache and not known:
+            rank_zero_info(f"Counting the tokens in {self._folders[0]}. Later runs on these files need not.")
         files = [
-            [TokenLines(path, count, each) for path, each in zip(paths, vocabularies, strict=True)]
-            for paths, count in listed
+            TokenLines(path, count, vocabularies[at % len(vocabularies)], known[at] if known else None)
+            for at, (path, count) in enumerate(listed)
         ]
-        for each in files[0]:
+        if cache and not known:
+            cache.save([each.index for each in files])
+        lines = [files[at : at + len(vocabularies)] for at in range(0, len(files), len(vocabularies))]
+        for each in lines[0]:
             _check_known(each)
-        return files
+        return lines
 
     def _example(self, model: Any) -> dict[str, Tensor]:
         source, target = (torch.ones(1, length, dtype=torch.int32) for length in self._lengths)
@@ -117,7 +136,7 @@ class Seq2SeqSamples(Samples):
         self._source, self._target = files[0][0].vocabulary, files[0][-1].vocabulary
         self._lengths = processor._lengths
         self.needs_whole_batch = processor._dynamic_loss_weight
-        checksums = [each.checksum for line in files for each in line]
+        checksums = [each.index.checksum for line in files for each in line]
         self._content = repr((checksums, self._lengths, processor._pack_sequences))
 
     def pair(self, index: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:

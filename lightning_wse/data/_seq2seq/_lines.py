@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from lightning_wse.data._lists import parse_list
+from lightning_wse.data._seq2seq._line_index import LineIndex
 
 LONGEST_LINE = 2**22
 # How a list opens. In tokenized text a blank follows the bracket.
@@ -36,31 +37,36 @@ class Vocabulary:
 class TokenLines:
     """The first line decides whether the file has lists, of tokens or of ids, or tokens with blanks between them.
 
-    It is read once, for where each line starts and how many tokens it has. ``count`` is what `meta.dat` says.
+    Without ``index`` it is read through, to make one. ``count`` is what `meta.dat` says.
     """
 
-    def __init__(self, path: Path, count: int, vocabulary: Vocabulary) -> None:
+    def __init__(self, path: Path, count: int, vocabulary: Vocabulary, index: LineIndex | None = None) -> None:
         self.path, self.vocabulary = path, vocabulary
-        self.checksum = 0
-        self._has_lists: bool | None = None
+        self._has_lists = None if index is None else index.has_lists
         self._last = -1, np.empty(0, np.int32)
-        starts, lengths, position, filled = array.array("q"), array.array("i"), 0, 0
-        with path.open("rb") as file:
+        self.index = index = index or self._scan()
+        self.lengths = index.lengths
+        if not index.filled <= count <= len(index.lengths):
+            raise ValueError(
+                f"{path} has {index.filled} lines of tokens, but meta.dat says {count}. Correct one of them."
+            )
+
+    def _scan(self) -> LineIndex:
+        starts, lengths, position, filled, checksum = array.array("q"), array.array("i"), 0, 0, 0
+        with self.path.open("rb") as file:
             for index, line in enumerate(iter(functools.partial(file.readline, LONGEST_LINE + 1), b"")):
                 text = self._text(line, index)
                 starts.append(position)
                 lengths.append(self._count(text, index) if text else 0)
                 position, filled = position + len(line), filled + bool(text)
-                self.checksum = zlib.crc32(text.encode(), self.checksum)
-        if not filled <= count <= len(lengths):
-            raise ValueError(f"{path} has {filled} lines of tokens, but meta.dat says {count}. Correct one of them.")
-        self._starts, self.lengths = np.asarray(starts), np.asarray(lengths)
+                checksum = zlib.crc32(text.encode(), checksum)
+        return LineIndex(np.asarray(starts), np.asarray(lengths), filled, checksum, bool(self._has_lists))
 
     def ids(self, index: int) -> np.ndarray:
         # The pieces of a long line often follow each other.
         if self._last[0] != index:
             with self.path.open("rb") as file:
-                file.seek(self._starts[index])
+                file.seek(self.index.starts[index])
                 text = self._text(file.readline(LONGEST_LINE + 1), index)
             ids = self._parse(text, index) if text else []
             if len(ids) != self.lengths[index]:
@@ -78,7 +84,7 @@ class TokenLines:
         if len(line) > LONGEST_LINE:
             raise ValueError(f"{self._where(index)}: a line may have {LONGEST_LINE:,} bytes. Split it.")
         try:
-            text = line.decode("utf-8-sig").strip()
+            text = line.decode().removeprefix("\ufeff").strip()
         except UnicodeDecodeError:
             text = "\0"
         if "\0" in text:

@@ -18,6 +18,8 @@ class TransformerDynamicDataProcessor(Seq2SeqProcessor):
         tgt_vocab_file: The vocabulary of the target files. By default `src_vocab_file`.
     """
 
+    _files_a_line = 2
+
     def __init__(self, *, tgt_vocab_file: str | os.PathLike | None = None, **options: Any) -> None:
         super().__init__(**options)
         self._tgt_vocab_file = tgt_vocab_file

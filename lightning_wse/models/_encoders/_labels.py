@@ -1,13 +1,11 @@
 """Checked labels, and the metric of a tagger."""
 
-import json
-import os
 from collections.abc import Sequence
-from pathlib import Path
 
 from torch import Tensor
 from torchmetrics.classification import MulticlassF1Score
 
+from lightning_wse.data._lists import read_labels
 from lightning_wse.models._checks import check_indices
 from lightning_wse.models._encoders._encoder import Batch, shaped
 from lightning_wse.models._loss import NO_LABEL
@@ -26,16 +24,12 @@ def weighted_labels(
 
 def entity_labels(label_vocab_file: str, num_classes: int) -> list[int]:
     """The ids of the labels that begin or continue an entity."""
-    path = Path(os.path.expandvars(label_vocab_file)).expanduser()
-    advice = f'It must be JSON that gives labels their ids from 0 to {num_classes - 1}, such as {{"O": 0, "B-X": 1}}.'
-    try:
-        ids = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise ValueError(f"label_vocab_file {path} cannot be read ({error}). {advice}") from None
-    if not isinstance(ids, dict) or not all(type(each) is int and 0 <= each < num_classes for each in ids.values()):
-        raise ValueError(f"label_vocab_file {path} does not fit num_classes={num_classes}. {advice}")
+    ids = read_labels(label_vocab_file, num_classes)
     if not (found := sorted({each for label, each in ids.items() if label.startswith(("B", "I"))})):
-        raise ValueError(f"label_vocab_file {path} has no label that starts with B or I. Remove it to score them all.")
+        raise ValueError(
+            f"label_vocab_file: {label_vocab_file} has no label that starts with B or I, and the F1 score is over "
+            "those. Give it to the data processor alone, to score all labels."
+        )
     return found
 
 
