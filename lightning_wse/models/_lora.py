@@ -19,6 +19,7 @@ _NAMES = ("lora_A", "lora_B")
 def make_model_lora(model: nn.Module, lora_params: LoraParams | Sequence[LoraParams]) -> nn.Module:
     """Adds `lora_A` and `lora_B` to the chosen Linear and Embedding layers of ``model``, and freezes all else.
 
+    Only the head of one of our models for a task with labels goes on training whole.
     A layer follows the first entry that matches it. One that has adapters of that rank already keeps them.
     """
     paths = list(_paths((model,)))
@@ -36,6 +37,8 @@ def make_model_lora(model: nn.Module, lora_params: LoraParams | Sequence[LoraPar
     for module in model.modules():
         if getattr(module, "_stays_frozen", False):  # Such as the reference of DPO.
             module.requires_grad_(False)
+        if getattr(module, "_stays_trainable", False):  # A task's head, which may be as it was drawn.
+            module.requires_grad_(True)
     return model
 
 

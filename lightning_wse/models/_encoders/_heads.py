@@ -103,6 +103,9 @@ class _Task(ZooModel):
         self.model = nn.ModuleDict({"bert": Encoder(config, pools=pools), "dropout": nn.Dropout(dropout)})
         fill = parse_initializer("classifier", {"name": "normal", "std": 0.02})
         self.model.classifier = linear(config.hidden_size, outputs, bias=bias, initializer=fill)
+        # A pooler is new as well, after ESM-2, RoBERTa or `disable_nsp`.
+        for layer in (self.model.classifier, *([self.model.bert.pooler] if pools else [])):
+            vars(layer)["_stays_trainable"] = True
         self._finish = Finish(self.model.bert.resolved.logits_scale, None)
 
     def logits(self, batch: Batch) -> Tensor:
