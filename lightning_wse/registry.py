@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import pkgutil
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from importlib import metadata
 from typing import Any, NamedTuple
 
@@ -12,7 +12,6 @@ from torch.nn import Module
 
 from lightning_wse._attempt import attempt
 from lightning_wse._schema import unknown
-from lightning_wse.data import DataProcessor
 from lightning_wse.data import _registry as processors
 from lightning_wse.models import _registry as models
 
@@ -47,8 +46,8 @@ class _Entry(NamedTuple):
 class _Registry:
     what: str
     group: str
-    base: type
-    base_path: str
+    fits: Callable[[type], bool]
+    demand: str
     own: Mapping[str, type | str]
 
     def entries(self) -> Iterator[_Entry]:
@@ -85,8 +84,8 @@ class _Registry:
             place = f"the entry point `{name} = {entry.path}` of {entry.package}"
             point = metadata.EntryPoint(name, entry.path, self.group)
             found = attempt(f"{place} is broken. Repair or reinstall that package", point.load)
-        if not (isinstance(found, type) and issubclass(found, self.base)):
-            raise ValueError(f"{place} is {found!r:.80}, and a {self.what} must be a subclass of {self.base_path}.")
+        if not (isinstance(found, type) and self.fits(found)):
+            raise ValueError(f"{place} is {found!r:.80}, and a {self.what} must be {self.demand}.")
         return found
 
 
@@ -113,11 +112,17 @@ def _by_path(path: str) -> Any:
     return getattr(sys.modules[module], name)
 
 
-_MODELS = _Registry("model", "lightning_wse.models", Module, "torch.nn.Module", {**models.DECODERS, **models.OTHERS})
+_MODELS = _Registry(
+    "model",
+    "lightning_wse.models",
+    lambda kind: issubclass(kind, Module),
+    "a subclass of torch.nn.Module",
+    {**models.DECODERS, **models.OTHERS},
+)
 _PROCESSORS = _Registry(
     "data processor",
     "lightning_wse.data_processors",
-    DataProcessor,
-    "lightning_wse.data.DataProcessor",
+    lambda kind: hasattr(kind, "create_dataloader"),
+    "a subclass of lightning_wse.data.DataProcessor, or a class with a method create_dataloader",
     {**processors.PROCESSORS, **processors.OTHERS},
 )

@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from lightning_wse.data import DataProcessor, ProcessorDataModule, ScheduledDataModule
+from lightning_wse.data import DataProcessor, PlainProcessor, ProcessorDataModule, ScheduledDataModule
 from lightning_wse.loggers._rates import samples_in
 from lightning_wse.recipe._commands import _unrun
 from lightning_wse.recipe._errors import UsageError, under_key
@@ -84,8 +84,10 @@ def _measured(processor: DataProcessor, split: str, options: argparse.Namespace)
             if "memory" in options.profile_activities:
                 peak = max(peak, sum(each.memory_info().rss for each in _processes()))
             started = time.perf_counter()
+    if not steps:
+        raise ValueError("the loader gives no batch.")
     report = {
-        "data_processor": type(processor).__name__,
+        "data_processor": (processor._kind if isinstance(processor, PlainProcessor) else type(processor)).__name__,
         "batches": len(steps),
         "samples": sum(samples for samples, _ in steps),
         "seconds_to_open": opening,

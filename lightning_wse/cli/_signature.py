@@ -9,7 +9,6 @@ import typing
 from typing import Any, Literal
 
 import docstring_parser
-from jsonargparse._parameter_resolvers import get_signature_parameters
 
 
 def summary_of(kind: type) -> str:
@@ -19,6 +18,9 @@ def summary_of(kind: type) -> str:
 
 def keys_of(kind: type, prefix: str = "", within: tuple[type, ...] = ()) -> list[dict[str, Any]]:
     """The keys of a nested section follow it, with dotted names."""
+    # Nothing public follows `**keys` and gives the types. Imported here, a change to it can stop only `info`.
+    from jsonargparse._parameter_resolvers import get_signature_parameters
+
     found = []
     for each in get_signature_parameters(kind):
         if each.name.startswith("_") or each.kind in (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD):

@@ -17,6 +17,7 @@ from lightning_wse.data._encoders._tagging import BertTokenClassifierDataProcess
 from lightning_wse.data._input import DataLoader
 from lightning_wse.data._latents import DiffusionLatentImageNet1KProcessor
 from lightning_wse.data._multimodal import LlavaHDF5MapDataProcessor, MultimodalSimpleHDF5MapDataProcessor
+from lightning_wse.data._plain import PlainProcessor
 from lightning_wse.data._processor import GptHDF5MapDataProcessor
 from lightning_wse.data._pydoc import PydocDataModule
 from lightning_wse.data._raw_processor import RawDatasetProcessor
@@ -47,6 +48,7 @@ __all__ = [
     "LlavaHDF5MapDataProcessor",
     "MNLIDataProcessor",
     "MultimodalSimpleHDF5MapDataProcessor",
+    "PlainProcessor",
     "ProcessorDataModule",
     "PydocDataModule",
     "RawDatasetProcessor",

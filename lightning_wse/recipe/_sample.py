@@ -14,6 +14,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning_wse.callbacks._workloads import Uncountable
 from lightning_wse.data import DataProcessor, GptHDF5MapDataProcessor, ProcessorDataModule, ScheduledDataModule
 from lightning_wse.data._data_module import SPLIT_OF_STAGE
+from lightning_wse.data._plain import PlainProcessor
 from lightning_wse.loggers._rates import samples_in
 from lightning_wse.models._shape import longest_sequence
 from lightning_wse.recipe._outline import Outline
@@ -40,6 +41,8 @@ def sample_of(outline: Outline, ranks: int) -> Sample:
             processor = given[0] if isinstance(given, list) else given
             if isinstance(processor, GptHDF5MapDataProcessor):
                 return _of_tokens(outline, processor, ranks)
+            if isinstance(processor, PlainProcessor):
+                return _of_plain(processor, ranks)
             return _of_processor(outline, processor, ranks)
         try:
             batch, length = _own_batch(outline, f"{split}_dataloader")
@@ -74,6 +77,15 @@ def _of_processor(outline: Outline, processor: DataProcessor, ranks: int) -> Sam
     if first is None:
         raise Uncountable("only its files, which cannot be read here, give the shape of a batch")
     return Sample(_repeated(first, math.ceil(processor._batch_size / ranks)), processor._batch_size, batches)
+
+
+def _of_plain(processor: PlainProcessor, ranks: int) -> Sample:
+    try:
+        loader = processor.create_dataloader()
+        size = samples_in(batch := next(iter(loader)))
+    except Exception as error:
+        raise Uncountable(f"its data gives no batch yet ({error!r:.200})") from error
+    return Sample(_repeated(batch, math.ceil(size / ranks)), size, sized_len(loader))
 
 
 def _of_tokens(outline: Outline, processor: GptHDF5MapDataProcessor, ranks: int) -> Sample:

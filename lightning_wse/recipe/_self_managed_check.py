@@ -9,6 +9,7 @@ from typing import Any, cast
 import torch
 
 from lightning_wse.data import HDF5DataModule, ProcessorDataModule
+from lightning_wse.data._loader import BatchLoader
 from lightning_wse.formats import _mdl_reader
 from lightning_wse.models._decoder import Decoder
 from lightning_wse.models._description import describe
@@ -95,6 +96,8 @@ def _check_data(outline: Outline) -> None:
             raise UsageError(f"data.{error}") from error  # It starts with the loader's key.
         with under_key(f"data.{split}"):
             for loader in loaders if isinstance(loaders, list) else [loaders]:
+                if not isinstance(loader, BatchLoader):
+                    continue
                 if isinstance(sample := loader._dataset[[0]], Exception):
                     raise sample
                 limited = isinstance(decoder, Decoder) and "input_ids" in sample and "position_ids" not in sample

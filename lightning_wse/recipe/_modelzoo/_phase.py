@@ -8,7 +8,7 @@ import torch
 
 from lightning_wse import callbacks, registry
 from lightning_wse._schema import named_keys
-from lightning_wse.data import DataProcessor, GptHDF5MapDataProcessor, HDF5DataModule, ProcessorDataModule
+from lightning_wse.data import DataProcessor, GptHDF5MapDataProcessor, HDF5DataModule, ProcessorDataModule, _plain
 from lightning_wse.data._input import idle_keys
 from lightning_wse.models import Gpt2Model, PretrainedModel, _registry
 from lightning_wse.models._family_keys import name_of
@@ -174,11 +174,17 @@ class Phase:
         with under_key(f"{path}.data_processor"):
             kind = registry.get_data_processor(required(keys, "data_processor", path))
         del keys["data_processor"]
-        assert issubclass(kind, DataProcessor)
         self._has_only_tokens &= issubclass(kind, GptHDF5MapDataProcessor)
-        keys = self._without(keys, idle_keys(kind), path.rpartition(".")[2].removesuffix("s"))
+        name = path.rpartition(".")[2].removesuffix("s")
+        if not issubclass(kind, DataProcessor):
+            keys = self._without(keys, _plain.idle_keys(kind), name)
+            return _Loader(path, _plain.PlainProcessor, {"processor": public_path(kind), "keys": keys})
+        keys = self._without(keys, idle_keys(kind), name)
         with under_key(path):
-            return _Loader(path, kind, keys | kind._implied_by(self._model_name, self._model_keys))
+            implied = kind._implied_by(self._model_name, self._model_keys)
+        overruled = [key for key, value in implied.items() if keys.get(key) not in (None, value)]
+        self.notices += [f"{name}.{key} (the model's {implied[key]} is used)" for key in overruled]
+        return _Loader(path, kind, keys | implied)
 
 
 class _Loader(NamedTuple):
