@@ -106,6 +106,8 @@ class Phase:
             with under_key(path):
                 keys, idle = kind._from_file(keys)
             self.notices += [f"model.{each}" for each in idle]
+        elif (whole := _plain.section_name(kind)) and keys.keys() != {whole}:
+            keys = {whole: keys}
         return spec(
             public_path(kind), renamed(keys, _registry.ALIASES, path) if issubclass(kind, DecoderModel) else keys
         )
@@ -178,6 +180,8 @@ class Phase:
         name = path.rpartition(".")[2].removesuffix("s")
         if not issubclass(kind, DataProcessor):
             keys = self._without(keys, _plain.idle_keys(kind), name)
+            with under_key(path):
+                _plain.PlainProcessor(processor=public_path(kind), keys=keys)
             return _Loader(path, _plain.PlainProcessor, {"processor": public_path(kind), "keys": keys})
         keys = self._without(keys, idle_keys(kind), name)
         with under_key(path):
