@@ -26,12 +26,16 @@ from lightning_wse.optim._base import RATE_FACTOR
 from lightning_wse.optim._build import build_schedulers
 from lightning_wse.optim._groups import rate_factors
 
+# With AdamW as the default, a recipe's parser would hand its `weight_decay` on to any other class. The first member
+# keeps AdamW as the class of arguments that are given without one.
+OptimizerChoice = Callable[[Iterable], torch.optim.AdamW] | Callable[[Iterable], Optimizer] | None
+
 
 class LanguageModel(LightningModule):
     """Trains a decoder, which is built from the remaining arguments and kept as `model`.
 
     Args:
-        optimizer: Makes the optimizer from the parameters.
+        optimizer: Makes the optimizer from the parameters. By default torch's AdamW.
         lr_scheduler: Makes a scheduler from the optimizer. It advances after every optimizer step.
         parallel_blocks: Builds a `ParallelDecoder`, with its defaults, instead of a `SequentialDecoder`.
     """
@@ -41,7 +45,7 @@ class LanguageModel(LightningModule):
     def __init__(
         self,
         *,
-        optimizer: Callable[[Iterable], Optimizer] = torch.optim.AdamW,
+        optimizer: OptimizerChoice = None,
         lr_scheduler: Callable[[Optimizer], LRScheduler] | None = None,
         parallel_blocks: bool = False,
         **decoder: Any,
@@ -57,10 +61,8 @@ class LanguageModel(LightningModule):
             self.model = SequentialDecoder(**decoder)
         self._train_with(optimizer, lr_scheduler)
 
-    def _train_with(
-        self, optimizer: Callable[[Iterable], Optimizer], lr_scheduler: Callable[[Optimizer], LRScheduler] | None
-    ) -> None:
-        self._make_optimizer = optimizer
+    def _train_with(self, optimizer: OptimizerChoice, lr_scheduler: Callable[[Optimizer], LRScheduler] | None) -> None:
+        self._make_optimizer = optimizer or torch.optim.AdamW
         self._make_scheduler = lr_scheduler
         self._metrics: dict[int | None, EvalMetrics | None] = {}  # By loader.
 
