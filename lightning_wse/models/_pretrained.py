@@ -3,17 +3,16 @@
 import functools
 import inspect
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
-import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_wse.models import _exchange
 from lightning_wse.models._family_keys import Keys, overridden
 from lightning_wse.models._hf import _hub
-from lightning_wse.models._language_model import LanguageModel
+from lightning_wse.models._language_model import LanguageModel, OptimizerChoice
 from lightning_wse.models._loading import load_pretrained
 from lightning_wse.models._zoo_models import DecoderModel
 
@@ -27,7 +26,7 @@ class PretrainedLanguageModel(LanguageModel):
         pretrained: A name on the hub, or a folder.
         implementation: `native` runs our decoder, and `transformers` any `AutoModelForCausalLM`.
         overrides: Changes to the config, in the keys of that implementation.
-        optimizer: Makes the optimizer from the parameters.
+        optimizer: Makes the optimizer from the parameters. By default torch's AdamW.
         lr_scheduler: Makes a scheduler from the optimizer. It advances after every optimizer step.
     """
 
@@ -37,7 +36,7 @@ class PretrainedLanguageModel(LanguageModel):
         pretrained: str,
         implementation: Literal["native", "transformers"] = "native",
         overrides: dict[str, Any] | None = None,
-        optimizer: Callable[[Iterable], Optimizer] = torch.optim.AdamW,
+        optimizer: OptimizerChoice = None,
         lr_scheduler: Callable[[Optimizer], LRScheduler] | None = None,
     ) -> None:
         super(LanguageModel, self).__init__()
