@@ -19,6 +19,23 @@ def replacing_classes(override: Any, base: Any) -> Any:
     return {key: replacing_classes(value, _child(base, str(key))) for key, value in override.items()}
 
 
+def without_replaced(base: Any, override: Any) -> Any:
+    """``base``, without the arguments of the marked classes. Inside another class, the parser forgets the mark."""
+
+    def copy(value: Any) -> Any:  # Not `deepcopy`, under which the uses of one anchor would stay one mapping.
+        return {key: copy(each) for key, each in value.items()} if isinstance(value, dict) else value
+
+    def drop(base: Any, override: Any) -> None:
+        if isinstance(base, dict) and isinstance(override, dict):
+            if override.get("prior_init_args") == "discard":
+                base.pop("init_args", None)
+            for key, value in override.items():
+                drop(_child(base, str(key)), value)
+
+    drop(base := copy(base), override)
+    return base
+
+
 def merging_mappings(override: Any, bases: list[Any], path: str = "") -> Any:
     """``override``, with the keys that a plain mapping has in the last of ``bases``. LightningCLI replaces it whole."""
     bases = [base for base in bases if isinstance(base, dict)]
