@@ -13,7 +13,7 @@ from lightning_wse.recipe._arguments import recipes_and_options, take
 from lightning_wse.recipe._builder import TRAINER_COMMANDS, Builder
 from lightning_wse.recipe._errors import UsageError, placed
 from lightning_wse.recipe._limits import MAX_PHASES
-from lightning_wse.recipe._overrides import merging_mappings, replacing_classes
+from lightning_wse.recipe._overrides import merging_mappings, replacing_classes, without_replaced
 from lightning_wse.recipe._parser import Layer
 from lightning_wse.recipe._phase import OWN_KEYS, Phase, check_own_keys, label_of, notify
 from lightning_wse.simple_train import SimpleTrainConfig
@@ -152,6 +152,7 @@ class Recipe:
             return [Layer(override, path), *layers[self._holder + 1 :]]
         for layer in layers:
             override = replacing_classes(override, layer.settings)
+        layers = [Layer(without_replaced(each.settings, override), each.path) for each in layers]
         return [*layers, Layer(merging_mappings(override, [each.settings for each in layers]), path)]
 
     def dump(self) -> str:
