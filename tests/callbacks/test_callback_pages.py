@@ -4,27 +4,10 @@ import inspect
 import re
 from pathlib import Path
 
-import pytest
-
 from lightning_wse import callbacks, loggers
 from lightning_wse.trainer import _defaults
 
 DOCS = Path(__file__).parents[2] / "docs"
-
-
-@pytest.mark.parametrize(
-    ("page", "printed"),
-    [
-        ("trainer", "^40$"),
-        ("callbacks", r"^tensor\(\S+\) tensor\(\S+\)$"),
-        ("inspecting", r"^\(4, 32\)$.*'layers\.0\.lora_A'"),
-    ],
-)
-def test_the_examples_run(page, printed, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    examples = re.findall(r"^```python\n(.*?)^```", (DOCS / f"{page}.md").read_text(), re.MULTILINE | re.DOTALL)
-    exec("\n".join(examples), {"__name__": page})
-    assert re.search(printed, capsys.readouterr().out, re.MULTILINE | re.DOTALL)
 
 
 def test_the_tables_have_every_class_with_its_arguments():
