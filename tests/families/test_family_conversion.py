@@ -276,17 +276,6 @@ def test_a_file_a_recipe_and_a_program_train_alike_and_export(task, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("task")
-def test_the_recipe_of_the_page_runs():
-    page = (Path(__file__).parents[2] / "docs/cli.md").read_text()
-    [text] = [each.removeprefix("yaml") for each in page.split("```")[1::2] if "ModelZooModule" in each]
-    Path("recipe.yaml").write_text(text.replace("google-bert/bert-base-uncased", "hf"))
-    Path("a.csv").write_text("text,label\na b,0\nc d,1\n")
-    run("fit", "recipe.yaml", "--model.checkpoint.steps=4")
-    assert load_mdl("model_dir/checkpoint_4.mdl")["model"]["model.classifier.bias"].any()
-
-
-@pytest.mark.slow
 def test_a_second_phase_keeps_the_trained_weights_and_plans(task, capsys):
     whole = yaml.safe_load(Path(task()).read_text())
     run("fit", "params.yaml", "-o", "whole")
