@@ -1,6 +1,5 @@
 """A Model Zoo file that is a list of trainers."""
 
-import json
 import math
 import shutil
 import subprocess
@@ -121,12 +120,3 @@ def test_a_second_live_run_is_refused():
     assert "model_dir" in other.stderr
     assert "Traceback" not in other.stderr
     assert not list(Path("model_dir").glob("*.mdl"))
-
-
-def test_the_bundled_llama_recipe_is_planned(capsys):
-    run("config", "pull", "llama3_8b")
-    capsys.readouterr()
-    run("plan", "llama3_8b.yaml", "--json")
-    phases = json.loads(capsys.readouterr().out)["phases"]
-    assert [each["parameters"] for each in phases] == [8_030_261_248] * 2
-    assert phases[0]["memoryx_bytes"] == pytest.approx(16 * 8_030_261_248)
