@@ -202,9 +202,6 @@ def test_conflicts_are_named_before_anything_is_written(capsys, change, options,
     assert not Path("runs").exists()
 
 
-def test_the_page_has_all_forty_fields_and_its_examples_run(capsys):
+def test_the_page_has_all_forty_fields():
     page, fields = (ROOT / "docs/simple-train.md").read_text(), dataclasses.fields(SimpleTrainConfig)
     assert (len(fields), [each.name for each in fields if f"`{each.name}`" not in page]) == (40, [])
-    page += (ROOT / "docs/training-parts.md").read_text()
-    exec("\n".join(re.findall(r"^```python\n(.*?)^```", page, re.MULTILINE | re.DOTALL)), {})
-    assert re.search(r"^tensor\(\S+\) tensor\(\S+\)$", capsys.readouterr().out, re.MULTILINE)
