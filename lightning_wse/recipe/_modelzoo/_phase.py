@@ -147,7 +147,8 @@ class Phase:
         """The loaders of the other commands are checked too."""
         loaders = {command: self._loaders(command) for command in COMMANDS if command in self._trainer}
         own = loaders.get(self.command, [])
-        seen = [each[1:] for each in own]
+        # The recipe's parser would not say which loader a constructor complains of. Those of tokens rarely differ.
+        seen = [each[1:] for each in own if issubclass(each.kind, GptHDF5MapDataProcessor)]
         for path, kind, arguments in (each for found in loaders.values() for each in found):
             if (kind, arguments) not in seen:
                 built(kind, arguments, path)
@@ -180,8 +181,6 @@ class Phase:
         name = path.rpartition(".")[2].removesuffix("s")
         if not issubclass(kind, DataProcessor):
             keys = self._without(keys, _plain.idle_keys(kind), name)
-            with under_key(path):
-                _plain.PlainProcessor(processor=public_path(kind), keys=keys)
             return _Loader(path, _plain.PlainProcessor, {"processor": public_path(kind), "keys": keys})
         keys = self._without(keys, idle_keys(kind), name)
         with under_key(path):
