@@ -207,7 +207,14 @@ assert Halving(optimizer, 0.5).value_at(1000) == 0.25
     ),
     "docs/recipes.md": Setting(
         files=(project, bert),
-        ways={"model:": saved_as("recipe.yaml", "fit recipe.yaml")},
+        after="""
+from lightning_wse.formats import load_mdl
+assert load_mdl("model_dir/checkpoint_4.mdl")["model"]["model.classifier.bias"].any()
+""",
+        ways={
+            "ModelZooModule": saved_as("bert.yaml", "fit bert.yaml --model.checkpoint.steps=4"),
+            "my_project": saved_as("recipe.yaml", "fit recipe.yaml"),
+        },
     ),
     "docs/replicas.md": Setting(before=LIGHTNING, marks=FOUR_DEVICES),
     "docs/resume.md": Setting(before=OWN + "model, loader = Model(), points()", after="assert trainer.global_step"),
