@@ -134,7 +134,7 @@ def test_a_fresh_head_is_named_and_the_body_is_kept():
 def test_a_head_of_another_size_starts_fresh_and_loses_its_labels():
     saved("ViTForImageClassification")
     Path("hf/preprocessor_config.json").write_text('{"image_mean": [0.5, 0.5, 0.5]}')
-    with pytest.warns(UserWarning, match="start fresh: classifier"):
+    with pytest.warns(UserWarning, match="start fresh: model.classifier"):
         module = Fitting(lambda: PretrainedModel(pretrained="hf", overrides={"num_classes": 5}))
     batches = torch.utils.data.DataLoader([(PIXELS, torch.tensor([4, 0]))], batch_size=None)
     options = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "max_epochs": 1}

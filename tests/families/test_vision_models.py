@@ -56,10 +56,10 @@ def test_an_import_has_transformers_loss_and_gradients(tmp_path, keys, saving):
     torch.testing.assert_close(loss := ours((IMAGES, LABELS)), expected.loss)
     (loss + expected.loss).backward()
     torch.testing.assert_close(
-        ours.vit_model.embedding_layer.cls_embedding.grad, theirs.vit.embeddings.cls_token.grad[0, 0]
+        ours.model.vit_model.embedding_layer.cls_embedding.grad, theirs.vit.embeddings.cls_token.grad[0, 0]
     )
     states = theirs.vit(IMAGES, output_hidden_states=True).hidden_states
-    torch.testing.assert_close(ours.vit_model(IMAGES, -2), states[-2])
+    torch.testing.assert_close(ours.model.vit_model(IMAGES, -2), states[-2])
     if not saving:
         back = _hf_vit.to_theirs(held_weights(ours.state_dict()), NAME, ours._keys())
         found = {name: each.load() for name, each in back.items()}
@@ -70,7 +70,7 @@ def test_a_body_without_a_classifier_is_imported(tmp_path):
     theirs = scrambled(transformers.ViTModel(transformers.ViTConfig(**THEIRS)))
     theirs.save_pretrained(tmp_path)
     ours = imported(tmp_path, num_classes=7).eval()
-    torch.testing.assert_close(ours.vit_model(IMAGES), theirs(IMAGES).last_hidden_state)
+    torch.testing.assert_close(ours.model.vit_model(IMAGES), theirs(IMAGES).last_hidden_state)
     assert ours.logits(IMAGES).shape == (4, 7)
 
     weights, config = held_weights(load_file(tmp_path / "model.safetensors")), theirs.config.to_dict()
@@ -133,7 +133,9 @@ def test_fixed_positions_are_waves_of_the_column_and_then_the_row():
 
 
 def test_the_names_are_model_zoos():
-    names = {name.removesuffix(".weight") for name in tiny(**OTHER_WAY).state_dict()}
+    state = tiny(**OTHER_WAY).state_dict()
+    assert all(name.startswith("model.") for name in state)
+    names = {name.removeprefix("model.").removesuffix(".weight") for name in state}
     embedding = ("linear_proj", "position_embeddings", "cls_embedding", "post_embed_ln")
     assert {f"vit_model.embedding_layer.{each}" for each in embedding} < names
     assert {"vit_model.encoder.transformer_encoder.layers.1.norm2", "classifier.classifier.ffn.0.linear_layer"} < names

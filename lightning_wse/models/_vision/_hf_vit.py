@@ -43,11 +43,11 @@ _BLOCK = {
     "norm1": ("layernorm_before", "layernorm_before"),
     "norm2": ("layernorm_after", "layernorm_after"),
 }
-_STACK = "vit_model.encoder.transformer_encoder"
-_PROJECTION = "vit_model.embedding_layer.linear_proj"
-_TOKEN = "vit_model.embedding_layer.cls_embedding"
-_POSITIONS = "vit_model.embedding_layer.position_embeddings.weight"
-_HEAD = "classifier.classifier.ffn.0.linear_layer"
+_STACK = "model.vit_model.encoder.transformer_encoder"
+_PROJECTION = "model.vit_model.embedding_layer.linear_proj"
+_TOKEN = "model.vit_model.embedding_layer.cls_embedding"
+_POSITIONS = "model.vit_model.embedding_layer.position_embeddings.weight"
+_HEAD = "model.classifier.classifier.ffn.0.linear_layer"
 # Of their other classes on this body. Their classifier drops these too.
 _UNUSED = ("pooler.", "decoder.", "embeddings.mask_token")
 

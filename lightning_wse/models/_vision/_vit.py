@@ -155,12 +155,14 @@ class ViTForClassification(ZooModel):
         super().__init__(ViTClassifierConfig(**keys))
         config = self.config
         check_sizes(num_classes=config.num_classes)
-        self.vit_model = ViTModel(**{name: getattr(config, name) for name in _Config.__dataclass_fields__})
-        self.classifier = _dense(config, "classifier", config.num_classes, None, config.use_bias_in_output)
+        body = ViTModel(**{name: getattr(config, name) for name in _Config.__dataclass_fields__})
+        head = _dense(config, "classifier", config.num_classes, None, config.use_bias_in_output)
+        self.model: Any = nn.ModuleDict({"vit_model": body, "classifier": head})
 
     def logits(self, images: Tensor) -> Tensor:
         """`[batch, num_classes]`."""
-        return self.classifier["classifier"](self.vit_model.pool(self.vit_model(images)))
+        body = self.model.vit_model
+        return self.model.classifier.classifier(body.pool(body(images)))
 
     def forward(self, batch: Any) -> Tensor:
         if not isinstance(batch, list | tuple) or [isinstance(each, Tensor) for each in batch] != [True, True]:
