@@ -13,9 +13,10 @@ from torch import Tensor
 from lightning_wse._checks import check_at_least
 from lightning_wse.data._arrays import read_npz
 from lightning_wse.data._base import DataProcessor, Samples
-from lightning_wse.data._folders import digest, names_in, visible
+from lightning_wse.data._folders import digest, names_in, subfolders
 from lightning_wse.data._lists import resolved
 from lightning_wse.data._settings import Folders
+from lightning_wse.data._trial import tried
 from lightning_wse.models._diffusion._config import VAE_DEFAULTS, DiTConfig
 
 _LAYOUT = "<data_dir>/<split>/<class>/*.npz"
@@ -80,7 +81,8 @@ class DiffusionLatentImageNet1KProcessor(DataProcessor):
                     f"data_dir: {folder} has {len(names):,} files, and {folders[0]} has {len(versions[0][1]):,}. "
                     "Several folders must be versions of the same images."
                 )
-            self._noising.read(folder / names[0])
+        for version in versions:
+            tried(_Latents([version], self._noising))
         return _Latents(versions, self._noising)
 
     @classmethod
@@ -99,7 +101,7 @@ class DiffusionLatentImageNet1KProcessor(DataProcessor):
 
 
 def _names(folder: Path) -> list[str]:
-    classes = [each.name for each in visible(folder, _LAYOUT) if each.is_dir()]
+    classes = subfolders(folder, _LAYOUT)
     names = [f"{each}/{name}" for each in classes for name in names_in(folder / each, (".npz",), _LAYOUT)]
     if not names:
         raise FileNotFoundError(f"data_dir: {folder} has no folder with .npz files. The layout is {_LAYOUT}.")

@@ -8,10 +8,8 @@ import torch
 from torch import Tensor
 
 from lightning_wse.data._arrays import read_npy
-from lightning_wse.data._vision._images import read_image
+from lightning_wse.data._vision._images import MODES, read_image, read_stack
 from lightning_wse.models._loss import NO_LABEL
-
-_MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +23,7 @@ class Reader:
     def stored(self, image_path: Path, mask_path: Path) -> tuple[np.ndarray, np.ndarray]:
         """`[channels, *size]` and `[*size]`. The values are checked later, so that a crop reads only its part."""
         image = read_npy(image_path) if _is_array(image_path) else self._picture(image_path)
-        mask = read_npy(mask_path) if _is_array(mask_path) else _painted(mask_path)
+        mask = read_npy(mask_path) if _is_array(mask_path) else self._painted(mask_path)
         shape = list(image.shape)
         image = image[None] if image.ndim == self.spatial_dims else image
         if image.ndim != self.spatial_dims + 1 or len(image) != self.num_channels:
@@ -40,15 +38,30 @@ class Reader:
             )
         return image, mask.reshape(image.shape[1:])
 
+    def _pages(self, path: Path, mode: str | None) -> tuple[np.ndarray, str]:
+        """`[channels, *size]`, and pillow's name for what the channels are."""
+        is_flat = self.spatial_dims == 2
+        pages = [read_image(path, "data_dir", mode)] if is_flat else read_stack(path, "data_dir", mode)
+        values = np.stack([np.atleast_3d(np.asarray(each)) for each in pages])
+        return np.moveaxis(values[0] if is_flat else values, -1, 0), pages[0].mode
+
     def _picture(self, path: Path) -> np.ndarray:
-        if self.num_channels not in _MODES:
+        if self.num_channels not in MODES:
             raise ValueError(f"{path}: num_channels is {self.num_channels}, and more than 4 need .npy files.")
-        picture, mode = read_image(path, "data_dir", None), _MODES[self.num_channels]
+        values, mode = self._pages(path, None)
         # Microscopes and scanners need their whole depth.
-        if self.num_channels == 1 and picture.mode.startswith(("I", "F")):
-            return np.asarray(picture, np.float32) / (65535 if picture.mode.startswith("I;16") else 1)
-        picture = picture if picture.mode == mode else read_image(path, "data_dir", mode)
-        return np.atleast_3d(np.asarray(picture, np.float32) / 255).transpose(2, 0, 1)
+        if self.num_channels == 1 and mode.startswith(("I", "F")):
+            return values.astype(np.float32) / (65535 if mode.startswith("I;16") else 1)
+        if mode != MODES[self.num_channels]:
+            values, _ = self._pages(path, MODES[self.num_channels])
+        return values.astype(np.float32) / 255
+
+    def _painted(self, path: Path) -> np.ndarray:
+        """A palette's indices, or grey values, which editors often save as three equal channels."""
+        values, mode = self._pages(path, None)
+        if (values[: -1 if mode.endswith("A") else None] != values[0]).any():
+            raise ValueError(f"{path} is a mask in colour. Save it in grey or with a palette, with a value a class.")
+        return values[0]
 
     def pixels(self, image: np.ndarray, path: Path) -> Tensor:
         if not np.isfinite(image).all():
@@ -72,13 +85,3 @@ class Reader:
 
 def _is_array(path: Path) -> bool:
     return path.suffix.lower() == ".npy"
-
-
-def _painted(path: Path) -> np.ndarray:
-    """A palette's indices, or grey values, which editors often save as three equal channels."""
-    picture = read_image(path, "data_dir", None)
-    mask = np.atleast_3d(np.asarray(picture))
-    colours = mask[..., : len(picture.mode.removesuffix("A"))]
-    if (colours != colours[..., :1]).any():
-        raise ValueError(f"{path} is a mask in colour. Save it in grey or with a palette, with a value for each class.")
-    return mask[..., 0]

@@ -1,8 +1,9 @@
 """Tokens from HDF5 files, with the images that their rows name."""
 
+import functools
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, cast
 
@@ -17,15 +18,16 @@ from lightning_wse.data._files import TokenFile, unreadable
 from lightning_wse.data._order import PADDING
 from lightning_wse.data._rows import Rows, RowSource, RowsProcessor, named, vocabulary_of
 from lightning_wse.data._source import Source
-from lightning_wse.data._vision._images import read_image
+from lightning_wse.data._trial import tried
+from lightning_wse.data._vision._images import MODES, read_image
 from lightning_wse.data._vision._transforms import Transforms
 from lightning_wse.models._shape import longest_sequence
 
 _NAMES = ("text_input_ids", "loss_mask", "labels", "key_padding_mask", "token_modality_idx")
 _PATHS, _PLACES = "img_path", "img_data_loc"
 _NO_IMAGE = ("None", "")
-_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
-_LOOKED_AT = 64
+# How many samples are looked at before work starts: for the place of their image, and for its file.
+_LOOKED_AT, _LOOKED_UP = 64, 2**20
 _ADVICE = "Prepare the data with `is_multimodal: true`."
 
 
@@ -49,17 +51,51 @@ class _IllustratedSource(RowSource):
         images = [None if name in _NO_IMAGE else name for name in map(os.fsdecode, names)]
         return _Record(f"{path}, row {row}", rows, images, places)
 
+    def named_images(self, samples: int) -> Iterator[tuple[Path, int, str]]:
+        """The file, the row and the name of each image in the first so many samples."""
+        for run in self._runs(0, samples):
+            for (path, shape), start in zip(self._files, self._starts, strict=False):
+                if not (rows := range(max(run.start - start, 0), min(run.stop - start, shape[0]))):
+                    continue
+                try:
+                    with h5py.File(path, "r") as file:
+                        names = file[_PATHS][rows.start : rows.stop].reshape(len(rows), -1).tolist()
+                except OSError as error:
+                    raise unreadable(path, error) from None
+                for row, slots in zip(rows, names, strict=True):
+                    yield from ((path, row, name) for name in map(os.fsdecode, slots) if name not in _NO_IMAGE)
+
 
 class _Pictures(NamedTuple):
     folder: Path
     shape: tuple[int, ...]
     transforms: Transforms
 
+    def check_present(self, source: _IllustratedSource) -> None:
+        @functools.cache
+        def listed(parent: str) -> set[str]:
+            """Far quicker than asking for each file, above all over a network."""
+            return set(os.listdir(self.folder / parent)) if (self.folder / parent).is_dir() else set()
+
+        def is_present(name: str) -> bool:
+            parent, own = os.path.split(name)
+            return own in listed(parent) or (self.folder / name).exists()  # A file system may ignore case.
+
+        missing = (each for each in source.named_images(_LOOKED_UP) if not is_present(each[2]))
+        for path, row, name in missing:
+            raise FileNotFoundError(
+                f"{path}, row {row}: there is no image {self.folder / name} ({1 + sum(1 for _ in missing):,} missing "
+                "in all). Restore it, or correct img_data_dir."
+            )
+
     def read(self, name: str | None, where: str, rng: np.random.Generator) -> torch.Tensor:
         channels, height, width = self.shape
-        mode = _MODES[channels]
+        mode = MODES[channels]
         image = Image.new(mode, (width, height)) if name is None else read_image(self.folder / name, where, mode)
-        pixels = self.transforms(image, rng)
+        try:
+            pixels = self.transforms(image, rng)
+        except ValueError as error:
+            raise ValueError(f"{where}: the image {name}: {error}") from None
         if pixels.shape != self.shape:
             raise ValueError(
                 f"{where}: the image {name} is {list(pixels.shape)} after the transforms, and image_data_size is "
@@ -125,7 +161,7 @@ class _ImagesProcessor(RowsProcessor):
     ) -> None:
         super().__init__(**options)
         size = image_data_size
-        if not isinstance(size, list | tuple) or len(size) != 3 or size[0] not in [*_MODES]:
+        if not isinstance(size, list | tuple) or len(size) != 3 or size[0] not in (1, 3, 4):
             raise ValueError(f"image_data_size is {size!r:.80}. Give [channels, height, width], with 1, 3 or 4 first.")
         check_at_least(1, **{f"image_data_size[{index}]": each for index, each in enumerate(size)})
         check_switches(pad_last=pad_last)
@@ -140,7 +176,9 @@ class _ImagesProcessor(RowsProcessor):
         mixture = self._mixture()
         if not self._pictures.folder.is_dir():
             raise FileNotFoundError(f"img_data_dir {self._pictures.folder} is not a folder. Name that of the images.")
-        return self._kind(mixture, self._pictures)
+        for source in mixture.sources:
+            self._pictures.check_present(cast(_IllustratedSource, source))
+        return tried(self._kind(mixture, self._pictures))
 
     def _source(self, files: list[TokenFile], *arguments: Any) -> Source:
         for path, shape in files:

@@ -17,7 +17,9 @@ from lightning_wse.data._base import DataProcessor, Samples
 from lightning_wse.data._folders import digest, names_in
 from lightning_wse.data._lists import resolved
 from lightning_wse.data._masks import Reader
-from lightning_wse.data._vision._images import SUFFIXES
+from lightning_wse.data._trial import tried
+from lightning_wse.data._vision._images import STACK_SUFFIXES, SUFFIXES
+from lightning_wse.models._segmentation._config import UNetConfig
 
 _LAYOUT = "<data_dir>/<split>/images/NAME.* with masks/NAME.* beside it"
 _MOST_PIXELS = 2**30
@@ -29,7 +31,7 @@ class SegmentationDataProcessor(DataProcessor):
     Args:
         data_dir: Holds `images` and `masks`, whose files pair up by name, whatever their suffixes.
         split: A subfolder of `data_dir` that holds the two instead.
-        spatial_dims: 2 for images or `.npy` files, 3 for `.npy` volumes.
+        spatial_dims: 2 for images or `.npy` files, 3 for volumes as `.npy` files or TIFF stacks.
         num_channels: Image files are converted to so many. An array has them first, or leaves out a single one.
         num_classes: A mask's values are below this.
         mask_values: The value that the masks have for each class, such as `[0, 255]`.
@@ -90,7 +92,7 @@ class SegmentationDataProcessor(DataProcessor):
 
     def open(self) -> Samples:
         folder = resolved(self._data_dir, "data_dir") / (self._split or "")
-        suffixes = {".npy", *(SUFFIXES if self._reader.spatial_dims == 2 else ())}
+        suffixes = {".npy", *(SUFFIXES if self._reader.spatial_dims == 2 else STACK_SUFFIXES)}
         images, masks = (_by_stem(folder / each, suffixes) for each in ("images", "masks"))
         for own, others, missing in ((images, masks, "masks"), (masks, images, "images")):
             if alone := [path for stem, path in own.items() if stem not in others]:
@@ -99,14 +101,14 @@ class SegmentationDataProcessor(DataProcessor):
                     "Restore it, or remove both."
                 )
         pairs = [(path, masks[stem]) for stem, path in images.items()]
-        # Wrong settings show on any file.
+        # Whole, since a crop may miss the values that show a wrong setting.
         self._reader.labels(self._reader.stored(*pairs[0])[1], pairs[0][1])
-        return _Pairs(pairs, self._reader, self._steps)
+        return tried(_Pairs(pairs, self._reader, self._steps))
 
     @classmethod
     def _implied_by(cls, name: str, model: Mapping[str, Any]) -> dict[str, Any]:
         keys = ("spatial_dims", "num_channels", "num_classes") if name == "unet" else ()
-        return {key: model[key] for key in keys if key in model}
+        return {key: model.get(key, getattr(UNetConfig, key)) for key in keys}
 
     def _example(self, model: Any) -> dict[str, Tensor] | None:
         if (size := self._steps.crop_size or self._steps.image_size) is None:

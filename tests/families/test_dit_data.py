@@ -75,7 +75,7 @@ def test_the_models_defaults_decide_too():
 def test_a_bad_file_is_named(make, tmp_path, arrays, message):
     np.savez(tmp_path / "plain/train/n1/a.npz", **arrays)
     with pytest.raises(ValueError, match=f"n1/a.npz.*{message}"):
-        next(iter(make(data_dir=tmp_path / "plain").create_dataloader()))
+        make().create_dataloader()
 
 
 def test_bad_folders(make, tmp_path):

@@ -149,6 +149,10 @@ def test_the_two_halves_can_start_from_their_own_pretrained_models():
         own.data.copy_(other)
     torch.testing.assert_close(ours.eval().logits(given), their_logits(theirs, given))
     assert "pretrained" not in json.dumps(ours._keys())
+    towers = {"image_models": [{"image_encoder": {"pretrained": "clip"}}], "global_image_projection": PROJECTOR}
+    several = simple(image_model_list=towers)
+    assert "pretrained" not in json.dumps(several._keys())
+    MultimodalSimpleModel(**several._keys()).load_state_dict(several.state_dict())
 
 
 def test_the_features_of_each_encoder_go_to_their_places():
@@ -196,6 +200,15 @@ def test_freeze_searches_the_names_of_modules_and_parameters():
     names = trained(simple(freeze=["^image_model.image_model_list.0", "^text_model"]), batch(several=True))
     assert {name.split(".")[2] for name in names} == {"image_model_list", "projection"}
     assert "model.image_model.image_model_list.1.1.ffn.0.linear_layer.weight" in names
+    names = trained(llava(freeze=r"^(?!text_model.*0\.norm1)"), batch())
+    assert names == [f"model.text_model.transformer_decoder.layers.0.norm1.{kind}" for kind in ("weight", "bias")]
+
+
+def test_an_encoders_section_may_have_the_compilers_keys():
+    towers = {"image_models": [{"image_encoder": VIT | {"mixed_precision": True}}]}
+    keys, idle = MultimodalSimpleModel._from_file({"image_model_list": towers})
+    assert keys == {"image_model_list": {"image_models": [{"image_encoder": VIT}]}}
+    assert idle == ["image_model_list.image_models[0].image_encoder.mixed_precision"]
 
 
 @pytest.mark.parametrize(
@@ -271,7 +284,7 @@ def test_bad_data_is_reported_with_its_file_and_row(tmp_path):
     options = write(tmp_path / "d", slots=2)
 
     def read(kind=LlavaHDF5MapDataProcessor, **keys):
-        return list(kind(**options | keys).create_dataloader())
+        return kind(**options | keys).create_dataloader()
 
     with pytest.raises(ValueError, match=r"a\.h5, row 0: the image é0\.png is \[3, 6, 10\] after the transforms"):
         read(transforms=None)
@@ -283,8 +296,11 @@ def test_bad_data_is_reported_with_its_file_and_row(tmp_path):
     with pytest.raises(ValueError, match=r"b\.h5, row 1: the image .*é3\.png cannot be read"):
         read()
     (tmp_path / "d/é2.png").unlink()
-    with pytest.raises(OSError, match=r"b\.h5, row 0: there is no image .*é2\.png"):
+    (tmp_path / "d/é4.png").unlink()
+    with pytest.raises(OSError, match=r"b\.h5, row 0: there is no image .*é2\.png \(2 missing in all"):
         read()
+    with pytest.raises(OSError, match=r"b\.h5, row 2: there is no image .*é4\.png \(1 missing in all"):
+        read(data_subset="0.0-0.4,0.8-1.0")
     with h5py.File(tmp_path / "d/c.h5", "w") as file:
         file["data"] = np.zeros((1, 5, LENGTH), np.int32)
     with pytest.raises(ValueError, match=r"c\.h5 has no dataset 'img_path'"):

@@ -96,6 +96,82 @@ def test_a_loaders_section_serves_python_as_it_is():
     assert next(iter(loader))["x"].shape == (3, 4)
 
 
+PLAIN = """
+import dataclasses
+
+import torch
+
+from my_project import NoisySums, Regressor
+
+
+class Keywords:
+    def __init__(self, batch_size, count=8, shuffle=False):
+        x = torch.from_numpy(NoisySums(count).x)
+        self.arguments = [{"x": each, "y": each.sum()} for each in x], batch_size, shuffle
+
+    def create_dataloader(self):
+        return torch.utils.data.DataLoader(*self.arguments)
+
+
+@dataclasses.dataclass
+class Config:
+    batch_size: int
+    count: int = 8
+    shuffle: bool = False
+
+
+class Configured(Keywords):
+    def __init__(self, config: Config):
+        super().__init__(config.batch_size, config.count, config.shuffle)
+
+
+class Generating(Keywords):
+    def __init__(self, params):
+        super().__init__(**params)
+
+    def create_dataloader(self):
+        yield from super().create_dataloader()
+
+
+class Net(Regressor):
+    def __init__(self, params):
+        super().__init__(width=params["width"])
+"""
+
+
+@pytest.fixture
+def plain():
+    Path("site/zoo_style.py").write_text(PLAIN)
+    yield
+    sys.modules.pop("zoo_style", None)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("plain")
+def test_classes_in_model_zoos_style_train_alike_and_resume(capsys):
+    saving, weights = "--trainer.init.checkpoint.steps=10", []
+    for name in ("Keywords", "Configured", "Generating"):
+        assert main(["fit", naming("zoo_style.Net", f"zoo_style.{name}"), "-o", name, saving]) == 0
+        weights.append(load_mdl(f"{name}/checkpoint_20.mdl")["model"])
+    file = naming("my_project.Regressor", "zoo_style.Keywords")
+    for steps in ("10", "20"):
+        assert main(["fit", file, "-o", "parts", saving, "--max_steps", steps]) == 0
+    torch.testing.assert_close(weights, [load_mdl("parts/checkpoint_20.mdl")["model"]] * 3, rtol=0, atol=0)
+    assert json.loads(output(capsys, "plan", file, "--json"))["phases"][0]["projection"]["samples_per_second"] > 0
+    [timed] = json.loads(output(capsys, "data_processor", "benchmark", file, "--json"))["loaders"]
+    assert (timed["data_processor"], timed["samples"]) == ("Keywords", 128)
+
+
+@pytest.mark.usefixtures("plain")
+@pytest.mark.parametrize("name", ["Keywords", "Configured"])
+def test_the_keys_of_a_plain_processor_are_checked(name, capsys):
+    file = naming("my_project.Regressor", f"zoo_style.{name}")
+    message = refusal(capsys, "config", "validate", file, "--trainer.fit.train_dataloader.cont=1")
+    assert "trainer.fit.train_dataloader: cont: unknown key. Did you mean 'count'?" in message
+    with pytest.raises(ValueError, match="batch_size: this key is required"):
+        lightning_wse.data.PlainProcessor(processor=f"zoo_style.{name}")
+
+
 def test_a_clash_stops_only_that_name(capsys):
     install(
         "one", "[lightning_wse.models]\ngpt2 = my_project:Regressor\nnet = my_project:Regressor\nok = torch.nn:GELU"

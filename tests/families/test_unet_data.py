@@ -65,6 +65,8 @@ def with_palette(mask):
 def test_other_ways_of_saving_give_the_same_batch(folder, name, content, keys):
     (folder / name).with_suffix(".png").unlink()
     save(folder / name, content)
+    for kind in ("images", "masks"):
+        (folder / kind / "b.png").unlink()
     labels = torch.from_numpy(MASK).long()[None]
     image = labels.float().expand(1, keys.get("num_channels", 1), -1, -1)
     torch.testing.assert_close(first(folder, **keys), {"image": image, "label": labels}, rtol=0, atol=0)
@@ -129,7 +131,19 @@ def test_a_bad_file_is_named(folder, name, content, message):
     if content is not None:
         save(folder / name, content)
     with pytest.raises((ValueError, OSError), match=message):
-        first(folder, batch_size=2)
+        SegmentationDataProcessor(data_dir=folder, batch_size=1).create_dataloader()
+
+
+def test_a_tiff_stack_is_a_volume(tmp_path):
+    masks = np.stack([MASK, 1 - MASK, MASK[::-1]])
+    for kind, pages in (("images", masks.astype(np.uint16) * 65535), ("masks", masks)):
+        (tmp_path / kind).mkdir()
+        top, *others = map(Image.fromarray, pages)
+        top.save(tmp_path / kind / "a.tif", save_all=True, append_images=others)
+    labels = torch.from_numpy(masks).long()[None]
+    torch.testing.assert_close(first(tmp_path, spatial_dims=3), {"image": labels[None].float(), "label": labels})
+    with pytest.raises(ValueError, match=r"a\.tif cannot be read: it is a stack of 3 pages"):
+        first(tmp_path)
 
 
 def test_bad_folders_and_keys(folder):

@@ -161,6 +161,9 @@ def test_an_image_reads_alike_however_it_was_saved(tmp_path):
     grey.save(tmp_path / "misnamed.JPEG", "PNG")
     grey.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "camera.png", exif=turned)
     Image.fromarray(np.asarray(grey).astype(np.uint16) * 257).save(tmp_path / "deep.png")
+    Image.fromarray(np.asarray(grey).astype(np.uint16) * 257).save(tmp_path / "deep.pgm")
+    grey.save(tmp_path / "with_preview.tif", save_all=True, append_images=[grey.resize((2, 1))])
+    grey.save(tmp_path / "animated.png", save_all=True, append_images=[noise(3, 5, 1).convert("L")])
     for path in tmp_path.iterdir():
         np.testing.assert_array_equal(read_image(path, "row 1"), grey.convert("RGB"), path.name)
     assert np.asarray(read_image(tmp_path / "deep.png", "row 1", None)).max() > 255
@@ -173,7 +176,8 @@ def test_an_unreadable_image_is_named_with_its_row(tmp_path):
     (tmp_path / "folder.jpg").mkdir()
     Image.new("F", (2, 2)).save(tmp_path / "float.tif")
     causes = {"cut.jpg": "truncated", "empty.jpg": "not one of JPEG", "folder.jpg": "directory", "float.tif": "32 bits"}
-    for name, cause in causes.items():
+    noise(2, 2).save(tmp_path / "stack.tif", save_all=True, append_images=[noise(2, 2)])
+    for name, cause in (causes | {"stack.tif": "stack of 2 pages"}).items():
         with pytest.raises(ValueError, match=f"row 7: the image .*{name} cannot be read: .*{cause}"):
             read_image(tmp_path / name, "row 7")
     with pytest.raises(FileNotFoundError, match=r"row 7: there is no image .*absent\.jpg"):
@@ -257,6 +261,12 @@ def test_noaugment_only_resizes_and_says_so(root):
         )
 
 
+def test_a_vision_transformer_decides_the_sizes_and_no_other_model():
+    implied = ImageNet1KProcessor._implied_by("vision_transformer", {"image_size": 8})
+    assert implied == {"image_size": 8, "num_channels": 3, "num_classes": 2}
+    assert ImageNet1KProcessor._implied_by("mine.Net", {"num_channels": 64}) == {}
+
+
 def test_the_example_is_like_a_batch(root):
     made = processor(root, batch_size=1, image_size=[4, 6], num_channels=1)
     for example, real in zip(made._example(None), next(iter(made.create_dataloader())), strict=True):
@@ -283,4 +293,4 @@ def test_bad_data_is_named(root, file, options, message):
         (root / file).parent.mkdir(parents=True, exist_ok=True)
         (root / file).write_text("text")
     with pytest.raises((ValueError, FileNotFoundError), match=message):
-        everything(root, **options)
+        processor(root, **options).create_dataloader()

@@ -5,7 +5,10 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
+from lightning_wse.data._folders import subfolders, visible
 from lightning_wse.data._vision._images import SUFFIXES
+
+_LAYOUT = "<data_dir>/<split>/<class>/<image>"
 
 
 def labelled_images(root: Path, split: str, num_classes: int) -> tuple[list[str], list[int]]:
@@ -15,19 +18,19 @@ def labelled_images(root: Path, split: str, num_classes: int) -> tuple[list[str]
         raise FileNotFoundError(
             f"data_dir: there is no folder {folder}. Images go in <data_dir>/{split}/<class>/; unpack any archive."
         )
-    for loose in (each for each in _listed(folder) if each.is_file() and _is_image(each.name)):
+    for loose in (each for each in visible(folder, _LAYOUT) if each.is_file() and _is_image(each.name)):
         raise ValueError(f"data_dir: {loose.path} has no class. Move each image into {folder}/<class>/.")
     # Were each split numbered alone, a class that one of them lacks would shift its other labels.
-    source = root / "train" if (root / "train").is_dir() and _classes(root / "train") else folder
-    numbers = {name: number for number, name in enumerate(_classes(source))}
+    source = root / "train" if (root / "train").is_dir() and subfolders(root / "train", _LAYOUT) else folder
+    numbers = {name: number for number, name in enumerate(subfolders(source, _LAYOUT))}
     paths, labels, others = [], [], []
-    for name in _classes(folder):
+    for name in subfolders(folder, _LAYOUT):
         if name not in numbers:
             raise ValueError(f"data_dir: {folder / name} is not a class of {source}. Rename it, or add it there.")
         if numbers[name] >= num_classes:
             raise ValueError(
                 f"data_dir: {folder / name} has the label {numbers[name]}, but num_classes is {num_classes}. "
-                f"Set it to {len(numbers)}, the number of folders in {source}."
+                f"Set it, in the model too, to {len(numbers)}, the number of folders in {source}."
             )
         for path in _files(folder / name, name):
             if _is_image(path):
@@ -43,19 +46,8 @@ def labelled_images(root: Path, split: str, num_classes: int) -> tuple[list[str]
     return paths, labels
 
 
-def _listed(folder: str | Path) -> list[os.DirEntry[str]]:
-    """Without what file managers, archivers and notebooks leave behind."""
-    with os.scandir(folder) as entries:
-        kept = (each for each in entries if each.name[0] != "." and each.name not in ("__MACOSX", "Thumbs.db"))
-        return sorted(kept, key=lambda each: each.name)
-
-
-def _classes(folder: Path) -> list[str]:
-    return [each.name for each in _listed(folder) if each.is_dir()]
-
-
 def _files(folder: str | Path, name: str) -> Iterator[str]:
-    for each in _listed(folder):
+    for each in visible(folder, _LAYOUT):
         path = f"{name}/{each.name}"
         yield from _files(each.path, path) if each.is_dir() else [path]
 

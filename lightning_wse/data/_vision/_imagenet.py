@@ -14,24 +14,26 @@ from torch import Tensor
 from lightning_wse._checks import check_at_least, check_switches
 from lightning_wse.data._base import DataProcessor, Samples
 from lightning_wse.data._lists import resolved
+from lightning_wse.data._trial import tried
 from lightning_wse.data._vision._folders import labelled_images
 from lightning_wse.data._vision._geometry import pair
-from lightning_wse.data._vision._images import read_image
+from lightning_wse.data._vision._images import MODES, read_image
 from lightning_wse.data._vision._mixing import Mixing
 from lightning_wse.data._vision._transforms import Transforms
-
-_MODES = {1: "L", 3: "RGB"}
+from lightning_wse.models._vision._vit import ViTClassifierConfig
 
 
 class ImageNet1KProcessor(DataProcessor):
     """Describes pairs of images and labels, from any data set in `<data_dir>/<split>/<class>/`.
+
+    In a Model Zoo file, a `vision_transformer` decides `image_size`, `num_channels` and `num_classes`.
 
     Args:
         data_dir: Holds a folder for each split. Classes are numbered in order of name, as `train` has them.
         split: The folder to read.
         image_size: The height and width that the transforms give.
         num_classes: No label may reach it.
-        num_channels: 3 for colour, or 1 for grey. A Model Zoo file takes it from its model.
+        num_channels: 3 for colour, or 1 for grey.
         transforms: Applied in turn, each `{name, ...}`. With none, images are resized to `image_size`.
         noaugment: Whether to leave out `transforms` and the mixing, and only resize.
         mixup_alpha: Above 0, images are blended by a share from a beta distribution, and labels become probabilities.
@@ -55,7 +57,7 @@ class ImageNet1KProcessor(DataProcessor):
         super().__init__(**options)
         check_at_least(1, num_classes=num_classes, num_channels=num_channels)
         check_switches(noaugment=noaugment)
-        if num_channels not in _MODES:
+        if num_channels not in (1, 3):
             raise ValueError(f"num_channels is {num_channels}, and image files are read with 1 or 3.")
         alphas = {"mixup_alpha": mixup_alpha, "cutmix_alpha": cutmix_alpha}
         for name, alpha in alphas.items():
@@ -73,11 +75,13 @@ class ImageNet1KProcessor(DataProcessor):
     def open(self) -> Samples:
         root = resolved(self._data_dir, "data_dir")
         paths, labels = labelled_images(root, self._split, self._num_classes)
-        return _Images(root / self._split, paths, labels, self._shape, self._transforms, self._mixing)
+        return tried(_Images(root / self._split, paths, labels, self._shape, self._transforms, self._mixing))
 
     @classmethod
     def _implied_by(cls, name: str, model: Mapping[str, Any]) -> dict[str, Any]:
-        return {"num_channels": model["num_channels"]} if "num_channels" in model else {}
+        keys = ("image_size", "num_channels", "num_classes") if name == "vision_transformer" else ()
+        defaults = ViTClassifierConfig()
+        return {key: model.get(key, getattr(defaults, key)) for key in keys}
 
     def _example(self, model: Any) -> Any:
         return torch.zeros(1, *self._shape), torch.zeros(1, dtype=torch.long)
@@ -103,7 +107,7 @@ class _Images(Samples):
 
     def sample(self, index: int, rng: np.random.Generator) -> tuple[Tensor, int, np.random.Generator]:
         path, where = self._folder / os.fsdecode(self._paths[index]), f"data_dir, sample {index}"
-        image = read_image(path, where, _MODES[self._shape[0]])
+        image = read_image(path, where, MODES[self._shape[0]])
         try:
             pixels = self._transforms(image, rng)
         except ValueError as error:

@@ -126,14 +126,17 @@ def _span(batch: Mapping[str, Tensor], scored: Tensor) -> Tensor | None:
 
 def _freeze(model: nn.Module, patterns: list[str] | str | None) -> None:
     parameters = dict(model.named_parameters(remove_duplicate=False))
-    named: dict[str, Any] = dict(model.named_modules(remove_duplicate=False)) | parameters
+    modules = dict(model.named_modules(remove_duplicate=False))
     for pattern in [patterns] if isinstance(patterns, str) else patterns or ():
         try:
-            found = [each for name, each in named.items() if re.search(pattern, name)]
+            search = re.compile(pattern).search
         except (re.error, TypeError) as error:
             raise ValueError(
                 f"freeze: {pattern!r} is not a regular expression ({error}). Write .* for any text."
             ) from None
+        found: list[Tensor | nn.Module] = [each for name, each in parameters.items() if search(name)]
+        # An empty match, as of `^(?!spared)`, would take in the modules around what it spares.
+        found += [each for name, each in modules.items() if (match := search(name)) and match[0]]
         if not found:
             first, *_, last = parameters
             raise ValueError(f"freeze: {pattern!r} matches nothing. The names are like {first!r} and {last!r}.")

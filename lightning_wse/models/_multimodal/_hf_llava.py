@@ -1,14 +1,12 @@
 """`LlavaModel` to and from transformers' `LlavaForConditionalGeneration`."""
 
 import re
-import warnings
 from collections.abc import Mapping
-from typing import Any
-
-import torch
+from typing import Any, cast
 
 from lightning_wse.models._config import DecoderConfig
 from lightning_wse.models._deferred import Weights, check_shapes, held_weights
+from lightning_wse.models._family_keys import skeleton
 from lightning_wse.models._hf import _hub, _layout
 from lightning_wse.models._hf._families import FAMILIES, native_keys
 from lightning_wse.models._hf._family import ACTIVATIONS
@@ -70,14 +68,8 @@ def _sections(config: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]
     return _hub.config_data(theirs.vision_config), text
 
 
-def _skeleton(keys: Mapping[str, Any]) -> LlavaModel:
-    with torch.device("meta"), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return LlavaModel(**keys)
-
-
 def write(name: str, keys: Mapping[str, Any]) -> dict[str, Any]:
-    model = _skeleton(keys)
+    model = cast(LlavaModel, skeleton(name, keys))
     ours, decoder = model.config, model._decoder.config
     with within("image_model"):
         image = _hf_clip.write(vars(model._encoder.config))
@@ -131,7 +123,7 @@ def to_ours(weights: Weights, config: Mapping[str, Any], name: str) -> Weights:
     keys = read(config, name)[1]
     image = _hf_clip.to_ours(parts["vision_tower"], keys["image_model"])
     text = _layout.to_ours(parts["language_model"], _sections(config)[1])
-    expected, projector = held_weights(_skeleton(keys).state_dict()), parts["multi_modal_projector"]
+    expected, projector = held_weights(skeleton(name, keys).state_dict()), parts["multi_modal_projector"]
     names = {ours: theirs for ours, theirs in _PROJECTOR.items() if ours in expected}
     check_shapes(projector, {theirs: expected[ours] for ours, theirs in names.items()})
     return {
@@ -143,7 +135,7 @@ def to_ours(weights: Weights, config: Mapping[str, Any], name: str) -> Weights:
 
 def to_theirs(weights: Weights, name: str, keys: Mapping[str, Any]) -> Weights:
     """Under the names of the published files, which every release of transformers reads."""
-    check_shapes(weights, held_weights(_skeleton(keys).state_dict()))
+    check_shapes(weights, held_weights(skeleton(name, keys).state_dict()))
     config = write(name, keys)["text_config"]
     target = config_of(native_keys(config))
     own = {key: weights[_TEXT + key] for key in expected_weights(target)}

@@ -1,5 +1,6 @@
 """Several images in a text, each seen by several encoders."""
 
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ from lightning_wse._schema import filled
 from lightning_wse.models._checks import check_indices
 from lightning_wse.models._multimodal import _parts
 from lightning_wse.models._multimodal._base import Insert, MultimodalConfig, MultimodalModel
+from lightning_wse.models._nested import without_idle
 from lightning_wse.models._zoo_model import entries
 
 _PATH = "image_model_list"
@@ -98,3 +100,21 @@ class MultimodalSimpleModel(MultimodalModel):
         index = places.flatten(1).long()[..., None].expand_as(features)
         # One position more, for what is discarded.
         return lambda x: F.pad(x, (0, 0, 0, 1)).scatter(1, index, features.to(x.dtype))[:, :-1].contiguous()
+
+    def _keys(self) -> dict[str, Any]:
+        keys = super()._keys()
+        towers: Any = self.model["image_model"].image_model_list
+        for section, (encoder, _) in zip(keys[_PATH]["image_models"], towers, strict=True):
+            section["image_encoder"] = _parts.keys_of_encoder(encoder)
+        return keys
+
+    @classmethod
+    def _from_file(cls, keys: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+        keys, idle = super()._from_file(copy.deepcopy(keys))
+        towers = keys[_PATH].get("image_models") if isinstance(keys.get(_PATH), dict) else None
+        for index, tower in enumerate(towers if isinstance(towers, list) else ()):
+            if isinstance(tower, dict) and "image_encoder" in tower:
+                path = f"{_PATH}.image_models[{index}].image_encoder"
+                tower["image_encoder"], more = without_idle(tower["image_encoder"], path)
+                idle += more
+        return keys, idle
