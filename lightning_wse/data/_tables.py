@@ -35,21 +35,24 @@ class Row:
     def error(self, problem: str) -> ValueError:
         return ValueError(f"{self.where}: {problem}")
 
-    def number(self, column: str) -> float:
-        text = self.cells[column].strip()
+    def _value(self, text: str) -> float:
+        """NaN if it is no number."""
         # Semicolons come from a country with decimal commas. Between tabs, 1,234 could be either.
         has_decimal_comma = self._delimiter == ";" or (self._delimiter == "\t" and not _THOUSANDS.fullmatch(text))
         plain = text.replace(",", ".") if has_decimal_comma else text
-        value = float(plain) if _NUMBER.fullmatch(plain) else _TRUTH.get(text.lower(), math.nan)
-        if not math.isfinite(value):
+        return float(plain) if _NUMBER.fullmatch(plain) else _TRUTH.get(text.lower(), math.nan)
+
+    def number(self, column: str) -> float:
+        if not math.isfinite(value := self._value(text := self.cells[column].strip())):
             raise self.error(f"{column} is {text!r:.80}. Write a plain number, such as -1234.5.")
         return value
 
-    def integer(self, column: str, below: int) -> int:
-        value = self.number(column)
+    def integer(self, column: str, below: int, advice: str = "") -> int:
+        """``advice`` is for a cell that holds a word."""
+        value = self._value(text := self.cells[column].strip())
         if not (value.is_integer() and 0 <= value < below):
-            text = self.cells[column].strip()
-            raise self.error(f"{column} is {text:.80}, and must be a whole number from 0 to {below - 1}.")
+            found, advice = (repr(text), advice) if math.isnan(value) else (text, "")
+            raise self.error(f"{column} is {found:.80}, and must be a whole number from 0 to {below - 1}.{advice}")
         return int(value)
 
     def items(self, column: str, kind: type) -> list[Any]:

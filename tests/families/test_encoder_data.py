@@ -414,3 +414,14 @@ def test_bad_hdf5(kind, name, edit, message):
     keys = files.write_arrays("bad", **arrays | ({name: edit(values)} if edit else {}))
     with pytest.raises(ValueError, match=message):
         whole(maker(kind), **keys, **{"use_vsl": True} if kind == "proteins" else {})
+
+
+def test_a_first_table_of_texts_gets_advice_on_its_settings(tmp_path):
+    keys = files.write_table(tmp_path / "a.csv", [{"text": "The cat", "label": "good"}]) | files.vocabulary(tmp_path)
+    make = functools.partial(
+        registry.get_data_processor("SequenceClassificationDataProcessor"), **keys, max_sequence_length=8, batch_size=1
+    )
+    with pytest.raises(ValueError, match=r"row 2: label is 'good'.*label_names"):
+        make().create_dataloader()
+    with pytest.warns(UserWarning, match="has no capitals.*Set do_lower"):
+        make(label_names=["bad", "good"]).create_dataloader()

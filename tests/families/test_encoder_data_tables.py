@@ -91,7 +91,7 @@ def test_what_a_csv_writer_wrote_comes_back(tmp_path_factory, rows, delimiter, q
         ("sentence,label\na, \n", "row 2: label is empty"),
         ("sentence,label\na,2\n", "row 2: label is 2, and must be a whole number from 0 to 1"),
         ("sentence,label\na,0.5\n", "row 2: label is 0.5"),
-        ("sentence,label\na,1e999\n", "row 2: label is '1e999'. Write a plain number"),
+        ("sentence,label\na,1e999\n", "row 2: label is 1e999, and must be a whole number"),
         (saved().encode("cp1252"), "row 3: it is not UTF-8"),
         (saved().encode("utf-16"), "is not UTF-8"),
     ],

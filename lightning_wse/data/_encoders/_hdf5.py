@@ -1,7 +1,7 @@
 """Masked tokens in HDF5 files, as `preprocess` writes them with `training_objective: mlm`."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -13,9 +13,9 @@ from lightning_wse.data._files import TokenFile, check_alike, read_params
 from lightning_wse.data._order import PADDING
 from lightning_wse.data._rows import Rows, RowsProcessor
 from lightning_wse.data._source import Source
+from lightning_wse.models._loss import NO_LABEL
 
 _PACKING = ("attention_span", "position_ids")
-_NO_LABEL = -100
 
 
 class BertHDF5DataProcessor(RowsProcessor):
@@ -44,7 +44,7 @@ class BertHDF5DataProcessor(RowsProcessor):
         return taken_from(model, {"vocab_size": int})
 
     def open(self) -> Rows:
-        samples = _Masked(mixture := self._mixture(), _Layout(self._inputs, self._vocab_size))
+        samples = _Masked(mixture := self._mixture(), self._inputs, self._vocab_size)
         check_alike([cast(PairedSource, source).second_file for source in mixture.sources])
         for index in range(len(samples))[:CHECKED_FIRST]:
             samples.read(index)
@@ -70,7 +70,7 @@ class BertHDF5DataProcessor(RowsProcessor):
 
 def _ignore_index(params: dict[str, Any]) -> int:
     found = params["dataset"].get("ignore_index") if isinstance(params.get("dataset"), dict) else None
-    return found if isinstance(found, int) else _NO_LABEL
+    return found if isinstance(found, int) else NO_LABEL
 
 
 class _MaskedSource(PairedSource):
@@ -85,22 +85,17 @@ class _MaskedSource(PairedSource):
         return record._replace(second=rows)
 
 
-class _Layout(NamedTuple):
-    inputs: tuple[str, ...]
-    vocab_size: int | None
-
-
 class _Masked(Rows):
-    def __init__(self, mixture: Mixture, layout: _Layout) -> None:
+    def __init__(self, mixture: Mixture, inputs: tuple[str, ...], vocab_size: int | None) -> None:
         super().__init__(mixture)
-        self._layout = layout
+        self._inputs, self._vocab_size = inputs, vocab_size
 
     def sample(self, index: int, rng: np.random.Generator) -> Sample:
         sample = self.read(max(index, 0))
         return sample | {"masked_lm_mask": sample["masked_lm_mask"] * (index != PADDING)}
 
     def read(self, index: int) -> Sample:
-        record, (names, vocab_size) = cast(Record, self.mixture.sample(index)), self._layout
+        record, names, vocab_size = cast(Record, self.mixture.sample(index)), self._inputs, self._vocab_size
         length = record.first.shape[1]
         limits = vocab_size, 2, length, None
         sample = {each[0]: record.checked(*each) for each in zip(names, record.first, limits, strict=False)}

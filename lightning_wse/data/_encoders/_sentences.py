@@ -29,6 +29,7 @@ class _Task:
     problem: str = _SINGLE
     # For each entry that says where a sample is from, the stem of that file.
     parts: Sequence[tuple[str, str]] = ()
+    advice: str = ""
 
     def label(self, row: Row) -> np.ndarray:
         columns = [each.partition("|")[0] for each in self.labels]
@@ -39,7 +40,7 @@ class _Task:
                 raise row.error(f"{column} is {row.cells[column]:.80}, and must be from {low} to {high}.")
             return values.astype(np.float32)
         if not self.names:
-            return np.array(row.integer(columns[0], self.classes))
+            return np.array(row.integer(columns[0], self.classes, self.advice))
         names, text = [each.casefold() for each in self.names], row.cells[columns[0]].strip()
         # A spreadsheet may have turned the name 1 into 1.0.
         for name in (each for each in (text.casefold(), text.removesuffix(".0")) if each in names):
@@ -113,7 +114,8 @@ class SequenceClassificationDataProcessor(_Sentences):
             raise ValueError(f"label_names is for {_SINGLE}. Leave it out.")
         if names and not len({*map(str.casefold, names)}) == len(names) <= (num_labels or len(names)):
             raise ValueError(f"label_names must all differ, and be no more than num_labels. They are {names!s:.200}.")
-        self._task = _Task(texts, labels, num_labels or 2**31, names, problem_type)
+        advice = " If the classes have names, list them in label_names."
+        self._task = _Task(texts, labels, num_labels or 2**31, names, problem_type, advice=advice)
         super().__init__(**keys)
 
 

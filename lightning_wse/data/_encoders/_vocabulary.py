@@ -2,6 +2,7 @@
 
 import functools
 import os
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -24,6 +25,8 @@ class Vocabulary:
         self._exact = {token: number for number, token in enumerate(self.tokens)}
         self._ids = {token.lower(): number for token, number in self._exact.items() if do_lower} | self._exact
         self._unknown = self.special(unknown)
+        words = (token for token in self.tokens if token.isascii() and not token.startswith("["))
+        self._lacks_capitals = not do_lower and all(token == token.lower() for token in words)
 
     def find(self, name: str) -> int | None:
         """BERT's name of a special token also finds ESM's."""
@@ -43,6 +46,13 @@ class Vocabulary:
 
     def pieces(self, text: str) -> Any:
         """With `ids`, and `offsets` in the text."""
+        if self._lacks_capitals and text != text.lower():
+            self._lacks_capitals = False
+            warnings.warn(
+                f"vocab_file: {self._path} has no capitals, so words with one become {self.tokens[self._unknown]}. "
+                "Set do_lower to true.",
+                stacklevel=2,
+            )
         return self._splitter.encode(text)
 
     @functools.cached_property
