@@ -1,7 +1,8 @@
 """Direct preference optimization: a decoder learns to prefer one answer, measured against a frozen copy of itself."""
 
+import contextlib
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -93,11 +94,8 @@ class DPOModel(ZooModel):
             raise ValueError(f"The tensors of a batch must share one shape; found {sorted(shapes)}. Pad both answers.")
         # One pass over both answers, so that each weight is streamed once.
         both = {name: torch.cat(rows[2 * index : 2 * index + 2]) for index, name in enumerate(_ROWS)}
-        try:
-            with torch.no_grad():
-                reference = self._log_probabilities(self.ref_model.eval(), both)
-        finally:
-            self.ref_model.train(self.training)
+        with torch.no_grad(), _evaluating(self.ref_model):
+            reference = self._log_probabilities(self.ref_model, both)
         policy = self._log_probabilities(self.policy_model, both)
         self._report(policy.detach(), reference)
         return self._losses(policy, reference).mean()
@@ -156,6 +154,19 @@ def _copy_of(policy: DecoderModel, section: Mapping[str, Any]) -> DecoderModel:
         if not (own.is_meta or original.is_meta):
             own.detach().copy_(original.detach())
     return reference
+
+
+@contextlib.contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    """Without `eval`, in which transformers' models choose their kernels again, and fail on the meta device."""
+    training = [each for each in model.modules() if each.training]
+    try:
+        for each in training:
+            each.training = False
+        yield
+    finally:
+        for each in training:
+            each.training = True
 
 
 def _switch_off_dropout(model: DecoderModel) -> None:

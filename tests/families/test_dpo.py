@@ -157,6 +157,15 @@ def test_both_halves_start_from_a_hugging_face_model(implementation):
         torch.testing.assert_close(half.eval().model.logits(ids), theirs(ids.long()).logits)
 
 
+@pytest.mark.slow
+def test_a_policy_from_transformers_can_be_planned(tmp_path, capsys):
+    save_llama()
+    model = {"name": "dpo", "policy_model": {"pretrained": "llama", "implementation": "transformers"}}
+    (tmp_path / "run.yaml").write_text(yaml.safe_dump({"trainer": trainer_of(model, write(tmp_path / "d", pairs()))}))
+    assert main(["plan", "run.yaml", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["phases"][0]["projection"]["samples_per_second"] > 0
+
+
 def trainer_of(model, folder, steps=2, **fit):
     init = {"model": model, "optimizer": {"SGD": {"lr": 1.0}}, "loop": {"num_steps": steps}, "checkpoint": {"steps": 2}}
     init["callbacks"] = [{"LoadCheckpointStates": {"load_checkpoint_states": "model"}}]
@@ -196,6 +205,24 @@ def test_a_run_goes_from_a_decoders_checkpoint_to_a_hugging_face_model(tmp_path)
     )
     torch.testing.assert_close(tuned, ours.eval().model.logits(ids))
     assert not torch.allclose(tuned, original, atol=1e-2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("implementation", ["native", "transformers"])
+@pytest.mark.parametrize("lora", [[], [{"Lora": {"lora_params": {"r": 2}}}]], ids=["whole", "lora"])
+def test_the_callback_exports_the_policy(tmp_path, implementation, lora):
+    original, ids = save_llama(), batch()["chosen_input_ids"]
+    policy = {"pretrained": "llama", "implementation": implementation}
+    trainer = trainer_of({"name": "dpo", "policy_model": policy}, write(tmp_path / "d", pairs()))
+    trainer["init"]["callbacks"] = [*lora, {"ExportToHuggingFace": {"path": "tuned"}}]
+    fit(tmp_path, trainer)
+    model = DPOModel(policy_model=policy)
+    if lora:
+        make_model_lora(model, **lora[0]["Lora"])
+    model.load_state_dict(load_mdl("out/checkpoint_2.mdl")["model"])
+    tuned = transformers.LlamaForCausalLM.from_pretrained("tuned")(ids.long()).logits
+    torch.testing.assert_close(tuned, model.eval().policy_model.model.logits(ids), atol=1e-4, rtol=1e-4)
+    assert not torch.allclose(tuned, original(ids.long()).logits, atol=1e-3)
 
 
 @pytest.mark.slow
