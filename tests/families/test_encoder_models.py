@@ -14,6 +14,7 @@ from torch import nn
 
 from lightning_wse import registry
 from lightning_wse.callbacks._parts import split
+from lightning_wse.models import make_model_lora
 from lightning_wse.models._encoders._labels import entity_labels
 from lightning_wse.models._registry import IGNORED
 from lightning_wse.optim._groups import rate_factors
@@ -235,6 +236,24 @@ def test_a_label_file_gives_ids_or_a_message(tmp_path_factory, content):
     else:
         with pytest.raises(ValueError, match=r"label_vocab_file: .*any_labels"):
             entity_labels(str(file), 4)
+
+
+def test_the_model_finds_a_label_file_as_its_processor_does(tmp_path, monkeypatch):
+    (tmp_path / "labels.json").write_text('{"O": 0, "B": 1}')
+    monkeypatch.delenv("MODELZOO_ROOT", raising=False)
+    with pytest.raises(FileNotFoundError, match="MODELZOO_ROOT is not set"):
+        entity_labels("$MODELZOO_ROOT/labels.json", 2)
+    monkeypatch.setenv("MODELZOO_ROOT", str(tmp_path))
+    assert entity_labels("$MODELZOO_ROOT/labels.json", 2) == [1]
+
+
+@pytest.mark.parametrize(("name", "layers"), [("bert/classifier", 2), ("bert/token_classifier", 1), ("bert", 0)])
+def test_a_tasks_head_trains_beside_adapters(name, layers):
+    model = make_model_lora(build(name), {"r": 2, "target_modules": ["TransformerEncoderLayer"]})
+    model(batch_for(name)).backward()
+    trained = {key for key, each in model.named_parameters() if each.grad is not None and ".lora_" not in key}
+    heads = ["model.classifier", "model.bert.pooler.pooler.ffn.0.linear_layer"][:layers]
+    assert trained == {f"{layer}.{kind}" for layer in heads for kind in ("weight", "bias")}
 
 
 def test_summarization_loss():

@@ -1,4 +1,5 @@
 import json
+import os
 import pickle
 from functools import partial
 from pathlib import Path
@@ -172,6 +173,42 @@ def test_a_position_in_other_text_is_not_continued():
     write("documents/b.txt", [each[::-1] for each in DOCUMENTS[4:]])
     with pytest.warns(UserWarning, match="other data"):
         t5().create_dataloader().load_state_dict(state)
+
+
+@pytest.fixture
+def large(tmp_path, monkeypatch):
+    """Blanks after the pairs' sources make them a corpus whose index is kept."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    expected = epoch(translation)
+    assert not Path("cache").exists()
+    with open("pairs/en", "a") as file:
+        file.write((" " * 2**16 + "\n") * 2**8)
+    return expected
+
+
+def test_a_large_corpus_is_read_through_only_when_it_has_changed(large):
+    state = translation().create_dataloader().state_dict()
+    # No sample reaches the last line, so only reading the file through finds a fault there.
+    before = os.stat("pairs/en")
+    Path("pairs/en").write_bytes(Path("pairs/en").read_bytes()[:-1] + b"\xff")
+    os.utime("pairs/en", ns=(before.st_atime_ns, before.st_mtime_ns))
+    torch.testing.assert_close(epoch(translation), large)
+    assert translation().create_dataloader().state_dict() == state
+    os.utime("pairs/en", ns=(before.st_atime_ns, before.st_mtime_ns + 10**9))
+    with pytest.raises(ValueError, match="line 265: this is not UTF-8"):
+        epoch(translation)
+
+
+def test_a_damaged_or_unwritable_index_costs_only_time(large, monkeypatch):
+    epoch(translation)
+    [kept] = Path("cache/lightning_wse").iterdir()
+    whole = kept.read_bytes()
+    kept.write_bytes(whole[:-100])
+    torch.testing.assert_close(epoch(translation), large)
+    assert kept.stat().st_size == len(whole)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(Path("vocab.txt").absolute()))
+    with pytest.warns(UserWarning, match="Set XDG_CACHE_HOME"):
+        torch.testing.assert_close(epoch(translation), large)
 
 
 @BOTH
