@@ -39,6 +39,15 @@ _OWN_SECTIONS = {
     "env_vars": "Environment variables for the run.",
 }
 
+# Their default is None for the parser's sake, but a config, and so the record of a run, has every setting.
+_WITH_ADAMW = ("lightning_wse.models.LanguageModel", "lightning_wse.models.PretrainedLanguageModel")
+
+
+def _default_adamw() -> Namespace:
+    _, *options = inspect.signature(torch.optim.AdamW).parameters.values()
+    defaults = Namespace(**{each.name: each.default for each in options})
+    return Namespace(class_path="torch.optim.AdamW", init_args=defaults)
+
 
 class Builder(LightningCLI):
     """For one Trainer method. Nothing is built until it is asked for, and it can be built again."""
@@ -74,6 +83,9 @@ class Builder(LightningCLI):
             set_variables(layer.settings.get("env_vars"))
         self.config = self.parser.parse_layers(self._layers, self._options)
         set_variables(self.config.env_vars)
+        model = self.config.model
+        if model and model.class_path in _WITH_ADAMW and model.init_args.optimizer is None:
+            model.init_args.optimizer = _default_adamw()
         if self.config.get("optimizer") and self.config.optimizer_config is not None:
             raise UsageError("optimizer_config: it replaces the `optimizer` section. Leave one of the two out.")
         if self.config.get("lr_scheduler") and not self.config.get("optimizer"):
