@@ -63,7 +63,11 @@ def test_a_phases_optimizer_takes_no_argument_of_the_one_that_it_replaces(capsys
 
 @pytest.mark.parametrize(
     ("option", "expected"),
-    [("optimizer=SGD", ("torch.optim.SGD", 0.001, 0)), ("optimizer.lr=0.5", ("torch.optim.AdamW", 0.5, 0.01))],
+    [
+        ("optimizer=SGD", ("torch.optim.SGD", 0.001, 0)),
+        ("optimizer.lr=0.5", ("torch.optim.AdamW", 0.5, 0.01)),
+        ("num_heads=2", ("torch.optim.AdamW", 0.001, 0.01)),
+    ],
 )
 def test_nor_does_a_models_take_any_of_the_default_one(option, expected, capsys):
     command(f"lightning-wse fit --model=lightning_wse.models.LanguageModel --model.{option} --print_config")
