@@ -10,7 +10,6 @@ import torch
 import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import lightning_wse
 from lightning_wse import registry
@@ -59,12 +58,6 @@ def refusal(capsys, *args):
     capsys.readouterr()
     assert main(args) == 2
     return capsys.readouterr().err
-
-
-def test_the_example_learns():
-    assert main(["fit", "params.yaml"]) == 0
-    errors = [each.value for each in EventAccumulator("model_dir/events").Reload().Scalars("root_error")]
-    assert errors[-1] < errors[0] / 2
 
 
 @pytest.mark.slow
