@@ -43,8 +43,8 @@ class IndexCache:
         except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
             return None
         return [
-            LineIndex(*lines, filled, checksum, bool(has_lists))
-            for *lines, (_, filled, checksum, has_lists) in zip(starts, lengths, files.tolist(), strict=True)
+            LineIndex(starts[at], lengths[at], filled, checksum, bool(has_lists))
+            for at, (_, filled, checksum, has_lists) in enumerate(files.tolist())
         ]
 
     def save(self, indices: Sequence[LineIndex]) -> None:
