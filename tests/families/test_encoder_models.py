@@ -256,6 +256,14 @@ def test_a_tasks_head_trains_beside_adapters(name, layers):
     assert trained == {f"{layer}.{kind}" for layer in heads for kind in ("weight", "bias")}
 
 
+def test_so_does_the_head_of_an_image_classifier():
+    sizes = {key: BODY[key] for key in ("hidden_size", "num_hidden_layers", "num_heads", "filter_size")}
+    model = registry.get_model("vision_transformer")(**sizes)
+    make_model_lora(model, {"r": 2, "target_modules": ["TransformerEncoderLayer"]})
+    trained = {key for key, each in model.named_parameters() if each.requires_grad and ".lora_" not in key}
+    assert trained == {key for key, _ in model.named_parameters() if ".classifier." in key} != set()
+
+
 def test_summarization_loss():
     name = "bert/extractive_summarization"
     model, batch = build(name, loss_weight=0.5, use_cls_bias=False), batch_for(name)

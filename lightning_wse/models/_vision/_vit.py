@@ -157,6 +157,7 @@ class ViTForClassification(ZooModel):
         check_sizes(num_classes=config.num_classes)
         body = ViTModel(**{name: getattr(config, name) for name in _Config.__dataclass_fields__})
         head = _dense(config, "classifier", config.num_classes, None, config.use_bias_in_output)
+        vars(head)["_stays_trainable"] = True
         self.model: Any = nn.ModuleDict({"vit_model": body, "classifier": head})
 
     def logits(self, images: Tensor) -> Tensor:
