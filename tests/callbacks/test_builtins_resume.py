@@ -26,6 +26,7 @@ def changing(kind):
     return {"none": [], "lora": [lora], "selective": [selective]}[kind]
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.filterwarnings("error:.*(not exact|was still due)")
 @pytest.mark.parametrize(("path", "kind"), [("host", "none"), ("disk", "lora"), ("disk", "selective")])
 def test_a_resumed_run_has_the_same_weights_and_logs(tmp_path, mail, path, kind):

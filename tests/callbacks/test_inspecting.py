@@ -108,6 +108,7 @@ def _on_two_ranks(folder):
     rank_trainer("disk", callbacks=everything(), **options).fit(stack_task(), batches(4))
 
 
+@pytest.mark.slow
 def test_only_rank_zero_writes(tmp_path):
     on_ranks(_on_two_ranks, tmp_path)
     assert len([path for path in (tmp_path / "0").rglob("*") if path.is_file()]) == 3

@@ -77,6 +77,7 @@ def on_two(model, implementation, root, args):
     return evaluate(model, implementation, root, make=rank_trainer, **args)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", [None, 1])
 @pytest.mark.slow_after_first
 def test_scenario_22_two_ranks_score_as_one(tmp_path, limit):

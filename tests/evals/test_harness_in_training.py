@@ -37,6 +37,7 @@ def steps():
     return sorted(int(path.stem.split("_")[1]) for path in Path().rglob("results_*.json"))
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("path", ["plain", "disk", "copy"])
 def test_training_is_bit_identical(args, path):
     ours = trained([EleutherEvalHarness(args, every_n_steps=2)], path, accumulate_grad_batches=2)

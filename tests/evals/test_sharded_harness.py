@@ -73,6 +73,7 @@ def scored_and_trained(folder, *where):
     return scores, run(*where, harness(every_n_steps=2), "fit")[0], run(*where, [], "fit")[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "implementation"),
     [

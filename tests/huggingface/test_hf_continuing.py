@@ -38,6 +38,7 @@ def test_another_alpha_for_trained_adapters_is_told(base, capsys):
     assert "alpha / r was 2.0 and is now 8.0" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_model_zoo_file_tells_the_same(base, capsys):
     model = {"name": "lightning_wse.models.PretrainedModel", "pretrained": "base"}
     phases = [zoo_trainer(model | {"overrides": LONGER["native"]}, 0.1), zoo_trainer(model, 0.1)]
@@ -66,6 +67,7 @@ class Intruder(Callback):
         Path("export/notes.txt").touch()
 
 
+@pytest.mark.slow
 def test_a_failed_export_keeps_its_phase_and_an_absent_one_is_told(base, capsys):
     last = {"trainer.callbacks": [{"class_path": f"{__name__}.Intruder"}, export()]}
     command = ["fit", recipe(phases=[{}, last]), "--trainer.enable_checkpointing=false"]

@@ -76,6 +76,7 @@ def test_a_model_goes_through_every_format_and_comes_back(kind, changes):
         assert_same_logits(reloaded("afresh"), native, ids)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_the_default_config_makes_the_round_trip_at_full_size(kind):
     config = transformers.AutoConfig.for_model(kind)

@@ -101,6 +101,7 @@ def files(folder):
     return {each.name: each.read_bytes() for each in Path(folder).iterdir()}
 
 
+@pytest.mark.slow
 @BOTH
 @pytest.mark.slow_after_first
 def test_lora_is_planned_resumed_and_merged_even_from_a_checkpoint_without_its_base(implementation, base, capsys):
@@ -131,6 +132,7 @@ def test_lora_is_planned_resumed_and_merged_even_from_a_checkpoint_without_its_b
     assert "exclude_frozen_parameters" in message
 
 
+@pytest.mark.slow
 def test_adapters_are_carried_between_phases_and_their_loss_is_told(base, capsys):
     lora = spec("callbacks.Lora", lora_params=LORA | {"target_modules": ["MultiheadAttention"]})
     phases = [{}, {"model.optimizer.lr": 0.0, "trainer.callbacks": [lora, export()]}, {"trainer.callbacks": []}]
@@ -141,6 +143,7 @@ def test_adapters_are_carried_between_phases_and_their_loss_is_told(base, capsys
     assert reloaded("export").config.tie_word_embeddings
 
 
+@pytest.mark.slow
 @BOTH
 @pytest.mark.slow_after_first
 def test_a_model_zoo_file_does_the_same(implementation, base):
@@ -162,6 +165,7 @@ def test_a_model_zoo_file_does_the_same(implementation, base):
     assert checkpoint("diff", "weights.ckpt", "hf") == 0
 
 
+@pytest.mark.slow
 def test_the_tokenizer_is_remembered_through_a_run_that_starts_from_converted_weights(base, capsys):
     convert("base", "start.mdl")
     keys = load_mdl("start.mdl")["__metadata__"][0]["params"]["trainer"]["init"]["model"]

@@ -60,6 +60,7 @@ def test_validation_of_saved_checkpoints_gives_what_the_fit_logged():
     assert events("globbed")["validate_0/loss"] == during
 
 
+@pytest.mark.slow
 def test_flags_override_every_phase_and_a_checkpoint_starts_only_the_first():
     run("fit", write(), "-o", "base")
     flags = ["--checkpoint_path", "base/checkpoint_4.mdl", "--load_checkpoint_states", "model"]

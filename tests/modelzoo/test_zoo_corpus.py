@@ -35,8 +35,10 @@ def shrunk(document):
     return document
 
 
-@pytest.mark.parametrize("every", [100, pytest.param(1, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("family", FAMILIES.split())
+@pytest.mark.parametrize(
+    ("family", "every"),
+    [("llama", 100), ("mixtral", 100), *(pytest.param(each, 1, marks=pytest.mark.slow) for each in FAMILIES.split())],
+)
 def test_each_file_has_its_count_and_trains_when_shrunk(shared, capsys, family, every):
     counts = json.loads((shared / "golden/parameter-counts.json").read_text())["parameters"]
     paths = sorted((shared / "corpus/modelzoo-2.4" / family).glob("*.yaml"))

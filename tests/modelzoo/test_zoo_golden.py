@@ -50,7 +50,7 @@ def assert_evals(found, evals):
         assert found["validate_0/eval/accuracy"][index][1] == pytest.approx(each["accuracy"], abs=1e-6)
 
 
-@pytest.mark.parametrize("backend", ["CPU", "CSX"])
+@pytest.mark.parametrize("backend", [pytest.param("CPU", marks=pytest.mark.slow), "CSX"])
 @pytest.mark.parametrize("name", [*DENSE, "gpt2_sparse"])
 def test_whole_run(golden, shared, name, backend):
     expected, found = golden(name, backend=backend)
@@ -94,6 +94,7 @@ def test_two_phases_with_the_new_schedule_from_the_first_step(golden, shared):
     assert {Path(pattern).name for pattern in absent} == {"env_vars.txt", "track.json", "cs_events"}
 
 
+@pytest.mark.slow
 def test_two_phases_that_carry_only_the_weights(golden):
     expected, found = golden("two_phase_weights_only")
     assert_steps(found, expected["steps"])

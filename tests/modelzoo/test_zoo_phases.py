@@ -27,6 +27,7 @@ def assert_same_state(left, right):
     torch.testing.assert_close(left["optimizer"]["state"], right["optimizer"]["state"], rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_cosine_then_constant_is_one_run_with_a_rate_that_changes():
     half = {"init.precision": {"fp16_type": "float16", "loss_scaling_factor": "dynamic", "steps_per_increase": 3}}
     half["init.precision"] |= {"initial_loss_scale": 64, "log_loss_scale": True}
@@ -50,6 +51,7 @@ def test_weights_and_moments_stay_where_they_are(backend):
     assert sorted(path.name for path in Path("model_dir").glob("*.mdl")) == ["checkpoint_4.mdl", "checkpoint_8.mdl"]
 
 
+@pytest.mark.slow
 def test_two_equal_phases_train_as_one_long_one():
     quiet = {"init.model.dropout_rate": 0.1, "init.loop": {"num_steps": 4, "eval_frequency": None}}
     run("fit", write(quiet, quiet))
@@ -81,6 +83,7 @@ def test_a_rerun_skips_what_is_finished_and_resumes_exactly(monkeypatch, capsys,
     assert events() == before
 
 
+@pytest.mark.slow
 def test_a_higher_limit_continues_a_finished_run():
     run("fit", write({"init.loop": {"max_steps": 6}}), "-o", "whole")
     run("fit", "params.yaml", "--max_steps", 3)
@@ -88,11 +91,13 @@ def test_a_higher_limit_continues_a_finished_run():
     assert events()["loss"] == events("whole")["loss"]
 
 
+@pytest.mark.slow
 def test_a_phase_that_names_no_checkpoint_or_another_folder_starts_afresh():
     run("fit", write({}, {"fit.ckpt_path": None}, {"init.model_dir": "third"}))
     assert values("loss") == values("loss", "third") * 2
 
 
+@pytest.mark.slow
 def test_a_phase_starts_from_a_checkpoint_that_an_earlier_one_saves():
     run("fit", write({}, {"fit.ckpt_path": "model_dir/checkpoint_2.mdl", "init.model_dir": "second"}))
     assert events("second")["loss"][:2] == events()["loss"][2:]

@@ -56,6 +56,7 @@ def test_the_files_settings_reach_the_projection(capsys):
     assert 2 < projection(sparsity=0.75)["samples_per_second"] / plain["samples_per_second"] < 4
 
 
+@pytest.mark.slow
 def test_later_phases_count_their_own_steps_and_the_data_gives_the_length(capsys):
     file = write({"init.loop": {"max_steps": 4}}, {"init.loop": {"max_steps": 10}})
     first, second = planned(capsys, file, "--target_device=CSX")

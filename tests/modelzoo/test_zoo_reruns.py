@@ -26,6 +26,7 @@ def test_a_phase_that_another_has_built_on_cannot_be_edited(capsys, edit):
     assert steps() == [*range(1, 9)]
 
 
+@pytest.mark.slow
 def test_an_edit_to_validation_or_saving_trains_nothing(capsys):
     run("fit", write({}, {}))
     edit = {"init.loop.eval_steps": 2, "init.checkpoint.steps": 1, "fit.val_dataloader.batch_size": 2}
@@ -34,6 +35,7 @@ def test_an_edit_to_validation_or_saving_trains_nothing(capsys):
     assert "trainer.init.checkpoint.steps" in capsys.readouterr().err
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("edit", [{"fit.train_dataloader.batch_size": 2}, {"init.loop.grad_accum_steps": 2}])
 def test_an_edited_finished_run_takes_its_steps_again_from_the_newest_checkpoint(capsys, edit):
     run("fit", write())
@@ -57,6 +59,7 @@ def test_autoloading_turned_off_starts_a_finished_run_afresh():
     assert values("loss")[4:] == values("loss")[:4]
 
 
+@pytest.mark.slow
 def test_adding_lora_or_a_filter_is_a_new_run():
     run("fit", write())
     loose = {"init.checkpoint.disable_strict_checkpoint_loading": True}
@@ -64,6 +67,7 @@ def test_adding_lora_or_a_filter_is_a_new_run():
     assert steps() == [1, 2, 3, 4] * 2
 
 
+@pytest.mark.slow
 def test_a_rerun_need_not_repeat_what_the_run_started_from(monkeypatch):
     run("fit", write(), "-o", "base")
     start = ["--checkpoint_path", "base/checkpoint_4.mdl", "--load_checkpoint_states", "model"]
@@ -79,6 +83,7 @@ def test_a_rerun_need_not_repeat_what_the_run_started_from(monkeypatch):
     assert events() == before
 
 
+@pytest.mark.slow
 def test_validate_takes_the_last_phase_although_it_counted_from_zero():
     both = {"validate.val_dataloader": VAL}
     run("fit", write(both, both | WEIGHTS_ONLY | {"init.loop.num_steps": 3}))

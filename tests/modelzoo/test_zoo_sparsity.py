@@ -40,6 +40,7 @@ def test_a_restart_is_exact_and_the_file_has_dense_tensors_and_masks():
     assert values(f"sparsity/{WEIGHT}/actual", "whole") == [0.75] * 8
 
 
+@pytest.mark.slow
 def test_a_dense_phase_follows_a_sparse_one_and_a_sparse_one_that():
     pruned = {"init.sparsity": {"sparsity": 0.5, "init_method": "topk"}}
     run("fit", write(CSX | RIGL | steps(2), CSX | steps(4), CSX | pruned | steps(6)))
@@ -47,6 +48,7 @@ def test_a_dense_phase_follows_a_sparse_one_and_a_sparse_one_that():
     assert f"{WEIGHT}_mask" not in saved(4)["model"]
 
 
+@pytest.mark.slow
 def test_a_dense_checkpoint_needs_the_option_or_a_conversion(capsys):
     run("fit", write(steps(2)), "-o", "dense")
     file = write(CSX | steps(4) | {"init.sparsity": 0.5})
@@ -82,6 +84,7 @@ def test_native_phases_carry_masks_and_the_plan_counts_live_entries(capsys):
     assert dense["memoryx_bytes"] - sparse["memoryx_bytes"] == (9 - 1) * 2 * (4 * 128**2 + 3 * 128 * 352)
 
 
+@pytest.mark.slow
 def test_a_native_phase_takes_a_model_zoo_files_masks_unless_the_weight_has_changed():
     run("config", "pull", "spdf")
     run("fit", "spdf.yaml", "--phases.sparse.trainer.max_steps=1", "--phases.dense.trainer.max_steps=1")

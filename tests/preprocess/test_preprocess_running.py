@@ -52,6 +52,7 @@ def test_a_shuffle_covers_the_whole_set():
     assert len(list(Path("0").glob("*.h5"))) > 5
 
 
+@pytest.mark.slow
 @in_folder
 def test_a_killed_run_is_no_dataset_and_goes_on():
     options = [

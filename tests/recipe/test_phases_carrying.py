@@ -48,6 +48,7 @@ def test_a_change_of_phase_alone_changes_nothing(first_steps, strategy):
     assert_identical(ours, dict(plain.state_dict()))
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(("model", "tier"), [("Net", "disk"), ("LateNet", "host"), ("NosyNet", "host")])
 def test_weights_and_state_stay_where_they_are(model, tier, monkeypatch, capsys):
     filled, initialise = [], torch.nn.Linear.reset_parameters

@@ -42,6 +42,7 @@ def _fit_until(where, stop, *options):
     fit(*options)
 
 
+@pytest.mark.slow
 def test_a_killed_run_ends_as_an_unbroken_one_does():
     """Before the second phase's first checkpoint, after it, and between its last step and its end."""
     write({}, SECOND, trainer=SAVING)
@@ -55,6 +56,7 @@ def test_a_killed_run_ends_as_an_unbroken_one_does():
     assert [step for step, _ in curve()] == list(range(9))
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(("stop", "steps"), [(("batch", 5), [3, 4, 5]), (("end", 3), [0, 1, 2, 3, 4, 5])])
 def test_sigterm_loses_no_step(stop, steps):
     write({}, SECOND)
@@ -112,6 +114,7 @@ def _fit_on_rank(where, strategy, stop):
     return rank(), len(seen)
 
 
+@pytest.mark.slow
 def test_two_ranks_match_ddp_across_a_change_of_phase_and_a_restart():
     write({"freeze": ["stem.*"]}, SECOND, trainer=SAVING)
     assert on_ranks(_fit_on_rank, Path.cwd(), "ddp", {}) == [(0, 2), (1, 2)]

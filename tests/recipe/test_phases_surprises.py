@@ -17,6 +17,7 @@ def test_a_phase_of_epochs_sees_every_sample(capsys):
     assert "max_epochs counts whole passes" in capsys.readouterr().err
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("strategy", "second", "reason"),
     [("auto", {}, "only `strategy: wse`"), ("wse", {"data.batch_size": 2}, "batches differ"), ("wse", {}, None)],
@@ -62,6 +63,7 @@ def test_the_module_gets_its_own_entries_back():
     assert [each["hparams"].get("generation") for each in fit()] == [None, 1, 2]
 
 
+@pytest.mark.slow
 def test_an_interrupted_phase_resumes_without_the_checkpoint_that_it_began_with():
     saver = {"class_path": "ModelCheckpoint", "init_args": {"every_n_train_steps": 1}}
     write({}, {"trainer.callbacks+": [saver], "trainer.enable_checkpointing": True}, trainer={"strategy": "wse"})

@@ -254,6 +254,7 @@ def short_campaign(folder):
     return campaign(["--kills=4", "--epochs=2", "--width=64", "--workers=1", f"--dir={folder}"])
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_again_and_again_ends_with_the_same_weights(tmp_path):
     [result] = on_ranks(short_campaign, tmp_path, ranks=1)
     assert result["kills"] == 4

@@ -1,6 +1,5 @@
 """The Trainer's flags, profilers and Tuner do what they do in a plain run."""
 
-import gc
 import tempfile
 
 import pytest
@@ -105,9 +104,7 @@ def test_the_tuner_finds_the_same_rate(path):
 
 
 @each_moving_path
-def test_the_tuner_finds_the_same_batch_size(path, request):
-    gc.freeze()  # The Tuner collects garbage at every trial, which is slow in a process as large as this one.
-    request.addfinalizer(gc.unfreeze)
+def test_the_tuner_finds_the_same_batch_size(path):
     assert matches_plain(tune, path, "scale_batch_size").batch_size == 8
 
 

@@ -37,6 +37,7 @@ def test_data_seed_changes_the_order_and_nothing_else():
     assert shuffled.batches == first.batches
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(("path", "kind"), [("disk", "tokens"), ("disk", "loader"), ("plain", "tokens")])
 def test_a_resumed_ramp_reads_the_same_samples(tmp_path, path, kind):
     def fit(folder, *callbacks, **fields):

@@ -91,6 +91,7 @@ def replicated(folder):
     return summary(seen)
 
 
+@pytest.mark.slow
 def test_streamed_replicas_share_each_batch_and_skip_together(tmp_path):
     first, second = on_ranks(replicated, tmp_path)
     one = summary(fit(tmp_path / "one", {}))

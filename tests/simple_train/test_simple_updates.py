@@ -179,6 +179,7 @@ def test_a_nan_and_a_spike_change_neither_the_weights_nor_the_history():
     assert math.isnan(run(model=planted).losses[-1])
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("optimizer", ["adam", "muon"])
 @pytest.mark.parametrize("path", ["disk", "copy", pytest.param("copy-from-disk", marks=pytest.mark.slow)])
 def test_streaming_gives_the_plain_run_with_everything_on(path, optimizer):

@@ -243,6 +243,7 @@ def on_two(path):
     return found
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("path", ["plain", "disk", "copy", "sharded"])
 def test_two_ranks_agree_with_each_other_and_with_one(path):
     first, second = on_ranks(on_two, path)

@@ -197,6 +197,7 @@ def test_scratch_space_is_freed_with_the_model(tmp_path):
     assert not scratch_mappings(tmp_path)
 
 
+@pytest.mark.slow
 def test_kill_9_leaves_no_scratch_behind(tmp_path):
     source = f"""
         from harness import *

@@ -117,6 +117,7 @@ class HugeTable(nn.Module):
         return F.linear(x[:, 0], self.table.weight).logsumexp(-1).mean() / 100 if self.tied else x.square().mean()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transfer", ["auto", pytest.param("copy", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("tied", [False, True], ids=["alone", "tied"])
 @pytest.mark.slow_after_first

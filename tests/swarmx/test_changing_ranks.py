@@ -40,6 +40,7 @@ def resume(path, file):
     return module.first, module.held, module.state()
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(("ranks", "path"), [(1, "host"), (3, "disk")])
 def test_scenario_14_saved_on_two_ranks_and_resumed_on_one_and_on_three(ranks, path, tmp_path):
     saved = on_ranks(save, "disk", tmp_path / "a.ckpt")[0]

@@ -140,6 +140,7 @@ def language_model():
     return LanguageModel(optimizer=sgd, **DECODER, **EXPERTS)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("build", "options"),
     [
@@ -165,6 +166,7 @@ def on_two(path):
     return runs[0][0]
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("path", ["plain", "disk"])
 def test_ranks_average_once_for_each_batch(path):
     torch.testing.assert_close(*on_ranks(on_two, path), rtol=0, atol=0)

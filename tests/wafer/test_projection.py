@@ -38,6 +38,7 @@ def job(batch_size=512, **keys):
     return Job(workload_of(model, tokens(2, 2048)), SYSTEMS["CS-2"], 1, batch_size)
 
 
+@pytest.mark.slow
 def test_the_published_points_even_without_their_own_model(shared):
     points = wafer_fit.read(shared / "golden/wafer-published.json")
     assert wafer_fit.fit(points) == pytest.approx(FITTED, rel=1e-3)
