@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from lightning_wse._checks import check_at_least, check_switches
+from lightning_wse._checks import check_counts, check_switches
 from lightning_wse.data._base import DataProcessor, Samples, _Batches
 from lightning_wse.data._dataset import Mixture
 from lightning_wse.data._files import TokenFile, check_alike, scan
@@ -67,15 +67,13 @@ class RowsProcessor(DataProcessor):
         super().__init__(**options)
         self._sources = sources_of(data_dir, mixture, data_subset)
         check_switches(sort_files=sort_files, use_vsl=use_vsl)
-        optional = {"max_sequence_length": max_sequence_length, "num_samples": num_samples}
-        check_at_least(1, **{name: value for name, value in optional.items() if value is not None})
+        check_counts(1, max_sequence_length=max_sequence_length, num_samples=num_samples)
         if use_vsl:
             raise ValueError(f"use_vsl is for packed text, which a {type(self).__name__} does not read. Leave it out.")
         self._sort_files, self._max_sequence_length, self._num_samples = sort_files, max_sequence_length, num_samples
 
     def _limit_ids(self, vocab_size: int | None) -> None:
-        if vocab_size is not None:
-            check_at_least(1, vocab_size=vocab_size)
+        check_counts(1, vocab_size=vocab_size)
         self._vocab_size = vocab_size
 
     def _source(self, files: list[TokenFile], *arguments: Any) -> Source:

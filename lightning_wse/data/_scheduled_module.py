@@ -10,7 +10,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.utils.data import RandomSampler
 
-from lightning_wse._checks import check_at_least
+from lightning_wse._checks import check_at_least, check_counts
 from lightning_wse.data._data_module import ProcessorDataModule
 from lightning_wse.data._loader import BatchLoader
 from lightning_wse.data._rebatching import EvaluationLoader, TrainingLoader, obstacle
@@ -57,8 +57,7 @@ class ScheduledDataModule(LightningDataModule):
     ) -> None:
         super().__init__()
         self._schedule = BatchSchedule(batch_size)
-        counts = {"eval_batch_size": eval_batch_size, "sequence_length": sequence_length}
-        check_at_least(1, **{name: each for name, each in counts.items() if each is not None})
+        check_counts(1, eval_batch_size=eval_batch_size, sequence_length=sequence_length)
         check_at_least(0, seed=seed or 0)
         self.data = data
         self._eval_size, self._sequence_length, self._seed = eval_batch_size, sequence_length, seed

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from lightning_wse._checks import check_at_least
+from lightning_wse._checks import check_at_least, check_counts
 
 
 @dataclass
@@ -16,8 +16,7 @@ class _Common:
     top_p: float | None = None
 
     def __post_init__(self) -> None:
-        counts = {name: getattr(self, name) for name in ("max_tokens", "top_k")}
-        check_at_least(1, **{name: value for name, value in counts.items() if value is not None})
+        check_counts(1, max_tokens=self.max_tokens, top_k=self.top_k)
         if (self.temperature or 0) < 0 or not (self.top_p is None or 0 < self.top_p <= 1):
             raise ValueError("temperature must be at least 0, and top_p above 0 and at most 1.")
         if self.limit is not None and (self.limit <= 0 or (self.limit > 1 and self.limit % 1)):

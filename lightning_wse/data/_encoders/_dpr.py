@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_wse._checks import check_at_least
+from lightning_wse._checks import check_counts
 from lightning_wse.data._base import DataProcessor, Samples
 from lightning_wse.data._encoders._batches import INPUTS, Sample, example, longest, taken_from
 from lightning_wse.data._encoders._paired import CHECKED_FIRST, PairedSource, described
@@ -31,8 +31,7 @@ class DPRHDF5DataProcessor(DataProcessor):
 
     def __init__(self, *, data_dir: Folders, vocab_size: int | None = None, **keys: Any) -> None:
         super().__init__(**keys)
-        if vocab_size is not None:
-            check_at_least(1, vocab_size=vocab_size)
+        check_counts(1, vocab_size=vocab_size)
         [self._source], self._vocab_size = sources_of(data_dir, None, None), vocab_size
 
     @classmethod

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from lightning_wse._checks import check_switches
+from lightning_wse._checks import check_counts, check_switches
 from lightning_wse.data._encoders._batches import INPUTS, Sample, example, inputs, longest, masked_example, ones, padded
 from lightning_wse.data._encoders._corpus import Corpus
 from lightning_wse.data._encoders._tabular import (
@@ -16,7 +16,6 @@ from lightning_wse.data._encoders._tabular import (
     TableProcessor,
     check_fits,
     check_lengths,
-    check_sizes,
     index,
     indices,
     numbers,
@@ -61,7 +60,7 @@ class BertCSVDataProcessor(_Pretraining):
         self, *, max_sequence_length: int | None = None, max_predictions_per_seq: int | None = None, **keys: Any
     ) -> None:
         super().__init__(**keys)
-        check_sizes(max_sequence_length=max_sequence_length, max_predictions_per_seq=max_predictions_per_seq)
+        check_counts(1, max_sequence_length=max_sequence_length, max_predictions_per_seq=max_predictions_per_seq)
         self._length, self._predictions = max_sequence_length, max_predictions_per_seq
 
     def _samples(self) -> RowSamples:
@@ -112,7 +111,7 @@ class BertCSVDynamicMaskDataProcessor(_Pretraining):
         **keys: Any,
     ) -> None:
         super().__init__(**keys)
-        check_sizes(max_sequence_length=max_sequence_length, max_predictions_per_seq=max_predictions_per_seq)
+        check_counts(1, max_sequence_length=max_sequence_length, max_predictions_per_seq=max_predictions_per_seq)
         check_switches(do_lower=do_lower, mask_whole_word=mask_whole_word, gather_mlm_labels=gather_mlm_labels)
         if not 0 < masked_lm_prob <= 1:
             raise ValueError(f"masked_lm_prob must be above 0 and at most 1, not {masked_lm_prob!r}.")

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_wse._checks import check_at_least, check_switches
+from lightning_wse._checks import check_at_least, check_counts, check_switches
 from lightning_wse.data._encoders._batches import Sample, example, inputs, padded
 from lightning_wse.data._encoders._corpus import Corpus
 from lightning_wse.data._encoders._tabular import (
@@ -14,7 +14,6 @@ from lightning_wse.data._encoders._tabular import (
     TableProcessor,
     check_fits,
     check_lengths,
-    check_sizes,
     index,
     indices,
 )
@@ -51,7 +50,7 @@ class BertQADataProcessor(TableProcessor):
     ) -> None:
         super().__init__(**keys)
         check_at_least(5, max_sequence_length=max_sequence_length)
-        check_sizes(max_query_length=max_query_length, doc_stride=doc_stride)
+        check_counts(1, max_query_length=max_query_length, doc_stride=doc_stride)
         check_switches(do_lower=do_lower)
         self._length, self._vocab_file, self._do_lower = max_sequence_length, vocab_file, do_lower
         self._query, self._stride = min(max_query_length, (max_sequence_length - 3) // 2), doc_stride

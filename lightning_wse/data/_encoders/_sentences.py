@@ -7,10 +7,10 @@ from typing import Any, ClassVar, Final, Literal
 
 import numpy as np
 
-from lightning_wse._checks import check_at_least, check_switches
+from lightning_wse._checks import check_at_least, check_counts, check_switches
 from lightning_wse.data._encoders._batches import Sample, example, inputs
 from lightning_wse.data._encoders._corpus import Corpus, Listed
-from lightning_wse.data._encoders._tabular import RowSamples, TableProcessor, check_sizes
+from lightning_wse.data._encoders._tabular import RowSamples, TableProcessor
 from lightning_wse.data._encoders._vocabulary import Vocabulary
 from lightning_wse.data._lists import resolved
 from lightning_wse.data._tables import Row
@@ -102,7 +102,7 @@ class SequenceClassificationDataProcessor(_Sentences):
     ) -> None:
         texts, labels = _names(text_columns, "text|sentence|sequence"), _names(label_columns, "label|labels")
         names = [str(each) for each in label_names or ()]
-        check_sizes(num_labels=num_labels)
+        check_counts(1, num_labels=num_labels)
         problem_type = problem_type or (_REGRESSION if num_labels == 1 else _SINGLE)
         if len(texts) > 2:
             raise ValueError(f"text_columns names {len(texts)} columns. Name one, or the two of a pair.")

@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from lightning_wse._checks import check_at_least
+from lightning_wse._checks import check_at_least, check_counts
 from lightning_wse.data._encoders._batches import Sample, example, inputs, ones, padded
 from lightning_wse.data._encoders._corpus import Corpus
-from lightning_wse.data._encoders._tabular import RowSamples, TableProcessor, check_lengths, check_sizes, indices
+from lightning_wse.data._encoders._tabular import RowSamples, TableProcessor, check_lengths, indices
 from lightning_wse.data._encoders._vocabulary import Vocabulary
 from lightning_wse.data._tables import Row
 
@@ -43,7 +43,7 @@ class BertSumCSVDataProcessor(TableProcessor):
         super().__init__(**keys)
         check_at_least(2, max_sequence_length=max_sequence_length)
         check_at_least(0, pad_id=pad_id or 0)
-        check_sizes(max_cls_tokens=max_cls_tokens, num_labels=num_labels)
+        check_counts(1, max_cls_tokens=max_cls_tokens, num_labels=num_labels)
         self._length, self._sentences, self._classes = max_sequence_length, max_cls_tokens, num_labels
         self._vocab_file, self._pad = vocab_file, pad_id
 

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from lightning_wse._checks import check_at_least
+from lightning_wse._checks import check_counts
 from lightning_wse.data._base import DataProcessor, Samples
 from lightning_wse.data._encoders._batches import Sample, checksum, out_of_range, taken_from
 from lightning_wse.data._encoders._corpus import Corpus, Listed, WindowedOrder, listed
@@ -58,7 +58,7 @@ class TableProcessor(DataProcessor):
 
     def __init__(self, *, data_dir: Folders, shuffle: bool = True, vocab_size: int | None = None, **keys: Any) -> None:
         super().__init__(shuffle=shuffle, **keys)
-        check_sizes(vocab_size=vocab_size)
+        check_counts(1, vocab_size=vocab_size)
         self._data_dir, self._vocab_size = data_dir, vocab_size
         self._counts: Sequence[int] = ()
 
@@ -88,10 +88,6 @@ class TableProcessor(DataProcessor):
     @classmethod
     def _implied_by(cls, name: str, model: Mapping[str, Any]) -> dict[str, Any]:
         return taken_from(model, {"vocab_size": int} | cls._from_model)
-
-
-def check_sizes(**values: int | None) -> None:
-    check_at_least(1, **{name: value for name, value in values.items() if value is not None})
 
 
 def indices(row: Row, column: str, below: int | None, counted: np.ndarray | None = None) -> np.ndarray:

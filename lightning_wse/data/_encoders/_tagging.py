@@ -5,10 +5,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from lightning_wse._checks import check_at_least, check_switches
+from lightning_wse._checks import check_at_least, check_counts, check_switches
 from lightning_wse.data._encoders._batches import INPUTS, Sample, example, inputs, padded
 from lightning_wse.data._encoders._corpus import Corpus
-from lightning_wse.data._encoders._tabular import RowSamples, TableProcessor, check_lengths, check_sizes
+from lightning_wse.data._encoders._tabular import RowSamples, TableProcessor, check_lengths
 from lightning_wse.data._encoders._vocabulary import Vocabulary
 from lightning_wse.data._lists import read_labels
 from lightning_wse.data._tables import Row
@@ -51,7 +51,7 @@ class BertTokenClassifierDataProcessor(TableProcessor):
     ) -> None:
         super().__init__(**keys)
         check_at_least(3, max_sequence_length=max_sequence_length)
-        check_sizes(num_classes=num_classes)
+        check_counts(1, num_classes=num_classes)
         check_switches(do_lower=do_lower, include_padding_in_loss=include_padding_in_loss)
         self._classes = range(num_classes or 2**31)
         if labels_pad_id is not None and labels_pad_id not in self._classes:

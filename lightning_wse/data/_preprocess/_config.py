@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from lightning_wse._checks import check_at_least
+from lightning_wse._checks import check_at_least, check_counts
 from lightning_wse._schema import filled, imported, unknown
 from lightning_wse.data import hooks
 
@@ -235,8 +235,7 @@ class Config:
             2: ("max_seq_length",),
         }
         for bound, keys in least.items():
-            values = {f"processing.{key}": getattr(processing, key) for key in keys}
-            check_at_least(bound, **{key: value for key, value in values.items() if value is not None})
+            check_counts(bound, **{f"processing.{key}": getattr(processing, key) for key in keys})
         weights = {
             f"processing.semantic_loss_weight.{key}": each for key, each in processing.semantic_loss_weight.items()
         }
@@ -262,8 +261,7 @@ class Config:
             1: ("max_num_img", "num_patches", "dupe_factor", "max_predictions_per_seq"),
         }
         for bound, keys in least.items():
-            values = {f"dataset.{key}": getattr(dataset, key) for key in keys}
-            check_at_least(bound, **{key: value for key, value in values.items() if value is not None})
+            check_counts(bound, **{f"dataset.{key}": getattr(dataset, key) for key in keys})
         for key in ("max_num_img", "num_hard_negatives", "dupe_factor"):
             if getattr(dataset, key) > _MOST_OF_A_KIND:
                 raise ValueError(f"dataset.{key}: the limit is {_MOST_OF_A_KIND:,}.")
